@@ -88,12 +88,7 @@ impl Run {
                 .help(help)
                 .into());
         }
-        let destination = &self.client.environment.resolve(destination);
-        if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            fs_err::create_dir_all(destination)?;
-        }
-        let name = inner.file_name().filter(|_| destination.is_dir());
-        let copy = name.map_or(destination.to_owned(), |name| destination.join(name));
+        let copy = place_of_copy(inner.file_name(), &self.client.environment.resolve(destination))?;
         // What is there already must not be mixed with the run's files, so those are first copied apart.
         let is_taken = std::fs::read_dir(&copy).is_ok_and(|mut entries| entries.next().is_some());
         let drafts = is_taken.then(|| tempfile::tempdir_in(&copy)).transpose().map_err(with_path(&copy))?;
@@ -271,6 +266,25 @@ fn renew(copy: &Path, draft: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Where `cp -r` would put something of that name. A copy takes its place by a rename, which must not replace a link or a device.
+fn place_of_copy(name: Option<&std::ffi::OsStr>, destination: &Path) -> Result<PathBuf> {
+    if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        fs_err::create_dir_all(destination)?;
+    }
+    let copy =
+        name.filter(|_| destination.is_dir()).map_or(destination.to_owned(), |name| destination.join(name));
+    match copy.metadata() {
+        Ok(found) if !found.is_file() && !found.is_dir() => {
+            let invalid = Invalid::new(format!("{} is neither a file nor a folder", copy.display()));
+            Err(invalid.help("copy to a file, and read that").into())
+        }
+        Ok(found) if found.is_file() && destination.is_symlink() && copy == destination => {
+            Ok(fs_err::canonicalize(copy)?)
+        }
+        _ => Ok(copy),
+    }
+}
+
 /// Where files from another machine wait until all have come. They then go where [`Run::copy`] would put them.
 pub struct Landing {
     copy: PathBuf,
@@ -280,12 +294,7 @@ pub struct Landing {
 impl Landing {
     /// `name` is the copy's, if `destination` is a folder.
     pub fn new(name: Option<&std::ffi::OsStr>, destination: &Path) -> Result<Self> {
-        if destination.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            fs_err::create_dir_all(destination)?;
-        }
-        let copy = name
-            .filter(|_| destination.is_dir())
-            .map_or(destination.to_owned(), |name| destination.join(name));
+        let copy = place_of_copy(name, destination)?;
         let folder = if copy.is_dir() { copy.clone() } else { Path::new(".").join(&copy).with_file_name("") };
         let folder = folder.as_path();
         if !folder.is_dir() {

@@ -91,7 +91,11 @@ impl Client {
         let options = self.options(job, submission, &entry, &specs)?;
         let runtimes = self.runtimes_for(job)?;
         // Points that shared the live folder would overwrite each other's files.
-        let takes_snapshot = (capabilities.remote || sweep.is_some()) && !job.in_place;
+        let is_sent = self.environment.folder().is_ok_and(|here| snapshot::mirror_of(here).is_some());
+        let takes_snapshot = (capabilities.remote || sweep.is_some() || is_sent) && !job.in_place;
+        if is_sent {
+            keep_out_of_mirror(job, capabilities)?;
+        }
         let destination = SubmitTarget {
             name: &entry.name,
             backend: backend.as_ref(),
@@ -322,6 +326,23 @@ impl Client {
         };
         plan.options.insert("agent".to_owned(), path.to_string_lossy().into());
         Binary::portable(path, &self.environment)
+    }
+}
+
+/// Each submission from the project changes its mirror, and what a run wrote there would pass for the project's.
+fn keep_out_of_mirror(job: &Job, capabilities: Capabilities) -> Result<(), Invalid> {
+    match &job.output_dir {
+        Some(OutputDir::Folder(place)) if Path::new(place).is_relative() => {
+            let invalid =
+                Invalid::new(format!("`{place}` would be in the copy of the project on the login node"));
+            Err(invalid.help("give an absolute path of that machine").at("output_dir"))
+        }
+        _ if job.in_place && capabilities.shared_folder => {
+            let invalid =
+                Invalid::new("a job that is submitted on another machine cannot run in this folder");
+            Err(invalid.help("leave out --in-place").at("in_place"))
+        }
+        _ => Ok(()),
     }
 }
 

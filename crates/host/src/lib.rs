@@ -10,6 +10,7 @@ pub mod ports;
 pub mod processes;
 pub mod program;
 pub mod scratch;
+pub mod streams;
 
 use runyard_core::job::Env;
 

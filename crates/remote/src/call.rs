@@ -242,8 +242,9 @@ impl Control {
                         }
                     };
                     if connection.read(session.output(), on_first).is_ok() {
-                        let message =
-                            format!("this command has ended on {name} while the connection was down");
+                        let message = format!(
+                            "this command is not to be found on {name} since the connection was down"
+                        );
                         return Err(Error::backend_with_help(
                             message,
                             "its run, if it had one, goes on; see `runyard list`",

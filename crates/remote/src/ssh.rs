@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use nix::sys::signal::{SigHandler, Signal, kill, signal};
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::unistd::{Pid, geteuid};
 use runyard_backend::staging::Binary;
 use runyard_backend::{Error, Reporter, Result};
@@ -138,12 +138,14 @@ impl Host {
         ssh.args(["-S", &socket]).args(PLAIN).args(SHARED.iter().flat_map(|option| ["-o", option]));
         ssh.args(["-f", "-N", "--", &self.name]).current_dir("/");
         ssh.stdin(Stdio::null()).stdout(Stdio::null()).stderr(stderr.try_clone()?);
-        // It needs the terminal to ask on. A jump host's ssh stays in our process group, and must outlive a Ctrl-C.
-        // SAFETY: the closure makes three system calls, and neither allocates nor locks.
+        // It needs the terminal to ask on. Its proxy stays in our process group, and must outlive a Ctrl-C whether it sets
+        // handlers or clears its mask.
+        let typed = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP];
+        // SAFETY: the closure only makes system calls, and neither allocates nor locks.
         unsafe {
-            ssh.pre_exec(|| {
-                let mut typed = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP].into_iter();
-                Ok(typed.try_for_each(|kind| signal(kind, SigHandler::SigIgn).map(drop))?)
+            ssh.pre_exec(move || {
+                typed.into_iter().try_for_each(|kind| signal(kind, SigHandler::SigIgn).map(drop))?;
+                Ok(SigSet::from_iter(typed).thread_block()?)
             });
         }
         let mut child = ssh.spawn()?;
@@ -205,11 +207,11 @@ impl Host {
         Ok([beside, self.binary.clone()].into_iter().find(fits).ok_or(missing.help(help))?)
     }
 
-    /// gzip refuses a part, and the rename shows only a whole binary that starts.
+    /// gzip refuses a part, and the rename shows only a whole binary that starts. It replaces none, which may be running.
     pub(crate) fn install(&self, socket: &str, machine: &str, reporter: &dyn Reporter) -> Result<()> {
         let mut file = fs_err::File::open(self.binary_for(machine)?)?;
         let script = format!(
-            r#"{}; umask 077; t="$d/draft.$$"; mkdir -p "$d" && gzip -dc >"$t" && chmod 700 "$t" && "$t" --version && mv "$t" "$d/runyard" || {{ rm -f "$t"; exit 3; }}"#,
+            r#"{}; umask 077; t="$d/draft.$$"; mkdir -p "$d" && gzip -dc >"$t" && chmod 700 "$t" && "$t" --version && mv -n "$t" "$d/runyard"; rm -f "$t"; test -x "$d/runyard""#,
             self.locate_binary()?
         );
         let mut session = self.run(socket, &script)?;

@@ -8,6 +8,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use runyard_host::streams::copy_as_it_comes;
+
 use crate::channel::Frame;
 
 /// Set for a server that one on another login node has started, to pass a client on.
@@ -56,10 +58,10 @@ pub(super) fn pass_on(token: &str, mut input: File, mut output: File) -> io::Res
     if let Ok(mut server) = UnixStream::connect(socket) {
         let mut inward = server.try_clone()?;
         std::thread::spawn(move || {
-            let _ = io::copy(&mut input, &mut inward);
+            let _ = copy_as_it_comes(&mut input, &mut inward);
             inward.shutdown(Shutdown::Both)
         });
-        return io::copy(&mut server, &mut output).map(drop);
+        return copy_as_it_comes(&mut server, &mut output);
     }
     output.write_all(&Frame::Lost.encode())
 }
@@ -79,8 +81,8 @@ fn hop(host: &str, token: &str, mut input: File, mut output: File) -> io::Result
     let mut outward = io::BufReader::new(outward);
     if io::BufRead::split(&mut outward, b'\n').map_while(Result::ok).any(|line| line == RELAYED.as_bytes()) {
         inward.write_all(&Frame::Hello { token: token.to_owned(), has_heard: true }.encode())?;
-        std::thread::spawn(move || io::copy(&mut input, &mut inward));
-        io::copy(&mut outward, &mut output)?;
+        std::thread::spawn(move || copy_as_it_comes(&mut input, &mut inward));
+        copy_as_it_comes(&mut outward, &mut output)?;
     } else {
         output.write_all(&Frame::Lost.encode())?;
     }

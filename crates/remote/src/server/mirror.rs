@@ -1,4 +1,4 @@
-//! Brings the mirror of a project up to date. Files that were not sent, such as a run's own, are never lost.
+//! Brings the mirror of a project up to date. What was made or changed there is never lost.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
@@ -90,11 +90,11 @@ impl Update {
             match entry {
                 _ if wanted == Some(entry) => {}
                 SentEntry::Folder => {
-                    // An empty folder could still be imported. One with a run's files stays.
+                    // An empty folder could still be imported. One with other files stays.
                     let _ = fs::remove_dir_all(whole.join("__pycache__"));
                     let _ = fs::remove_dir(whole);
                 }
-                // A rename replaces it, so that a run in the mirror never misses it.
+                // A rename replaces it.
                 SentEntry::File { .. } if self.arrived.contains(path) => {}
                 _ => fs_err::remove_file(whole)?,
             }
@@ -104,7 +104,7 @@ impl Update {
             let is_taken = fs::symlink_metadata(&whole).is_ok();
             match entry {
                 SentEntry::Folder | SentEntry::Link(_) if is_as_sent(&whole, entry) => continue,
-                // A run in the mirror has made its own.
+                // The install of `--requirements` has built its own, such as a compiled module.
                 SentEntry::LeftBehind(_) if is_taken => continue,
                 _ if is_taken && old.entries.get(path).is_none_or(|old| old.size().is_none()) => {
                     let kept = whole

@@ -68,7 +68,7 @@ enum CliCommand {
     Top(commands::top::Args),
     Report(commands::report::Args),
     Cancel(cancel::Args),
-    Resume(resume::Args),
+    Resume(Box<resume::Args>),
     Rm(rm::Args),
     Cp(cp::Args),
     Backends(backends::Args),

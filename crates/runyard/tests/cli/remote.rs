@@ -164,8 +164,10 @@ fn cuts_lose_no_line_and_start_no_job_twice() {
     let running = laptop.start(&format!("run --on node1 -b slurm sh -c '{count}'"));
     running.wait_for("0\n", 1);
     // After the first cut, the name leads to another login node.
-    let between_nodes =
-        format!("#!/bin/sh\nexec /usr/bin/ssh -F {} \"$@\"", require("RUNYARD_TEST_SSH_CONFIG"));
+    let between_nodes = format!(
+        "#!/bin/sh\nexec /usr/bin/ssh -o ProxyCommand=none -F {} \"$@\"",
+        require("RUNYARD_TEST_SSH_CONFIG")
+    );
     laptop.sandbox.write(laptop.cluster_home.path().join("bin/ssh").to_str().unwrap(), &between_nodes);
     for cuts in 1..=3 {
         if cuts == 2 {
@@ -202,7 +204,9 @@ fn ctrl_c_cancels_and_a_closed_terminal_does_not() {
         running.wait_for("ready", 1);
         running
     };
+    // The cancel waits for the connection, on which nothing else is then said.
     let running = start();
+    laptop.cut();
     running.signal(Signal::SIGINT);
     running.finish().expect(130);
     let running = start();
@@ -284,15 +288,18 @@ fn a_function_is_called_there() {
 
 #[test]
 #[ignore = "needs Slurm"]
-fn what_a_run_has_written_in_the_mirror_is_not_lost() {
+fn runs_on_the_login_node_itself_leave_nothing_for_the_next() {
     let laptop = Laptop::new();
-    laptop.sandbox.write("results.csv", "loss\n");
+    for (name, text) in [("results.csv", "loss\n"), (".gitignore", "local.cfg"), ("local.cfg", "5")] {
+        laptop.sandbox.write(name, text);
+    }
     laptop.run("run --on node1 sh -c 'echo 0.5 >>results.csv; echo own >own'").expect(0);
-    let second = laptop.run("run --on node1 sh -c 'cat results.csv results.csv.before-* own'");
-    assert_eq!(
-        second.expect(0).says("results.csv was changed on that machine").stdout,
-        "loss\nloss\n0.5\nown\n"
-    );
+    std::fs::write(laptop.mirror().join("results.csv"), "edited there").unwrap();
+    let second = laptop.run("run --on node1 sh -c 'cat results.csv; [ ! -e own ]'");
+    assert_eq!(second.expect(0).says("results.csv was changed on that machine").stdout, "loss\n");
+    laptop.run("run --on node1 sh -c 'cat local.cfg || true'").expect(157).says("--include local.cfg");
+    laptop.run("run --on node1 --in-place true").expect(2).says("leave out --in-place");
+    laptop.run("run --on node1 --output-dir out true").expect(2).says("an absolute path");
     laptop.run("run --on nobody@node1 true").expect(125).says("make `ssh nobody@node1` work first");
     laptop.run("run --on=-oProxyCommand=true true").expect(2).says("is not a host");
 }

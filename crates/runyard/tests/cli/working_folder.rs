@@ -559,3 +559,24 @@ fn each_run_has_a_folder_of_its_own_in_the_chosen_place() {
         .expect(2)
         .says("a folder that you can write to");
 }
+
+#[test]
+fn cp_replaces_no_link_or_pipe() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&["run", "sh", "-c", "echo new >{output_dir}/file"]).expect(0);
+    sandbox.shell("echo old >target; ln -s target link; mkfifo pipe").finish().expect(0);
+    sandbox.run(&["cp", "last:file", "link"]).expect(0);
+    assert_eq!(sandbox.read("target"), "new\n");
+    sandbox.run(&["cp", "last:file", "pipe"]).expect(2).says("neither a file nor a folder");
+}
+
+#[test]
+fn new_code_from_a_folder_that_has_moved_is_refused_and_the_old_stays() {
+    let sandbox = Sandbox::new();
+    sandbox.write("project/fail.sh", "echo ran; exit 3");
+    let swept = sandbox.shell("cd project; $RUNYARD sweep --json --grid x=1 sh fail.sh {x}").finish().json();
+    let id = swept["points"][0]["id"].as_str().unwrap();
+    std::fs::rename(sandbox.dir.join("project"), sandbox.dir.join("moved")).unwrap();
+    sandbox.run(&["resume", id, "--new-code"]).expect(2).says("is gone");
+    sandbox.run(&["resume", id]).expect(3).prints("ran");
+}

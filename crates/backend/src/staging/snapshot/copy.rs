@@ -132,7 +132,9 @@ impl Snapshot {
         let (Some(repository), Some(commit)) = (&self.repository, &self.commit) else { return Ok(()) };
         let inner = repository.strip_prefix(self.root()).ok();
         let is_copied = |path: &Path| self.files.contains_key(&inner.unwrap_or(Path::new("")).join(path));
-        let has_history = inner.is_some() && matches!(self.reach, Reach::Local | Reach::SharedFolder);
+        let has_history = inner.is_some()
+            && super::mirror_of(repository).is_none()
+            && matches!(self.reach, Reach::Local | Reach::SharedFolder);
         git::imitate(
             &self.environment,
             repository,

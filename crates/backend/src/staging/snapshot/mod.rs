@@ -33,7 +33,7 @@ pub use self::digests::{Digests, Fingerprint, compared_entries, is_variable, ver
 pub use self::git::{commit, repository_of};
 pub use self::mentions::paths_above;
 pub use self::scan::{Rules, Writer};
-pub use self::sent::{Outgoing, Selection, Sent, SentEntry};
+pub use self::sent::{Outgoing, Selection, Sent, SentEntry, mirror_of};
 pub use self::working::{
     Manifest, earlier_versions, is_missing, manifest, remove_code, settle, written, written_above,
 };

@@ -88,7 +88,7 @@ impl Sent {
 }
 
 /// The top of the mirror that holds `folder`.
-pub(super) fn mirror_of(folder: &Path) -> Option<&Path> {
+pub fn mirror_of(folder: &Path) -> Option<&Path> {
     let is_own = |file: fs::Metadata| file.uid() == nix::unistd::geteuid().as_raw();
     folder.ancestors().find(|above| above.join(SENT_FILE).metadata().is_ok_and(is_own))
 }

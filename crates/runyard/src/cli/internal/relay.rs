@@ -1,7 +1,9 @@
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
+
+use runyard_host::streams::copy_as_it_comes;
 
 use crate::Result;
 
@@ -22,18 +24,10 @@ pub fn run(args: &Args) -> Result<u8> {
     agent.set_nodelay(true)?;
     let outward = agent.try_clone()?;
     std::thread::spawn(move || {
-        let _ = pass_on(io::stdin(), &outward);
+        let _ = copy_as_it_comes(io::stdin(), &outward);
         outward.shutdown(Shutdown::Both)
     });
     // Not through `Stdout`, which waits for the end of a line.
-    pass_on(&agent, File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
+    copy_as_it_comes(&agent, File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
     Ok(0)
-}
-
-fn pass_on(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
-    let mut block = vec![0; 1 << 18];
-    while let count @ 1.. = from.read(&mut block)? {
-        to.write_all(&block[..count])?;
-    }
-    Ok(())
 }

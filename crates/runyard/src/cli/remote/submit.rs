@@ -1,9 +1,7 @@
 //! Sends a job, and the files that it needs, to the machine that is to submit it.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use runyard_backend::staging::snapshot::{Outgoing, relative};
 use runyard_core::job::Options;
 use runyard_core::yaml::Source;
 use runyard_core::{Invalid, Job};
@@ -70,7 +68,6 @@ pub(in crate::cli) fn job(job: &Job, flags: Flags<'_>, context: &Context) -> Res
     let client = context.client_without_site()?;
     let selection = client.selection(job, &flags.options)?;
     let outgoing = client.outgoing(&selection)?;
-    call.words.iter_mut().for_each(|word| point_at_mirror(word, &outgoing));
     call.project = Some(Project::new(outgoing, &context.known()?, remote.host.name())?);
 
     let texts =
@@ -85,6 +82,7 @@ pub(in crate::cli) fn job(job: &Job, flags: Flags<'_>, context: &Context) -> Res
     call.attachments.extend(
         texts.chain(lists.chain(flags.call).map(|path| (path.to_owned(), Attachment::Path(path.to_owned())))),
     );
+    point_at_mirror(&mut call, &selection.scope.here());
     pass_on(&mut call, &job.secrets);
     let is_spent = call.attachments.iter().any(|(path, _)| path == Path::new(STDIN));
     let is_one_run = job.tasks.is_empty() && context.invocation.name == "run";
@@ -106,15 +104,16 @@ fn stdin_use(following: &FollowArgs, is_one_run: bool) -> StdinUse {
     }
 }
 
-/// The absolute path of a file that is sent means its copy. Any other is taken for one of the other machine.
-fn point_at_mirror(word: &mut OsString, outgoing: &Outgoing) {
-    let (text, scope) = (word.to_string_lossy().into_owned(), outgoing.scope());
-    let (before, path) = text.split_at(text.find("=/").map_or(0, |sign| sign + 1));
-    let is_sent = |inner: &Path| outgoing.sent.entries.get(inner).is_some_and(|entry| entry.size().is_some());
-    if Path::new(path).strip_prefix(&scope.root).is_ok_and(is_sent) {
-        *word =
-            format!("{before}{}", Path::new(".").join(relative(Path::new(path), &scope.here())).display())
-                .into();
+/// The absolute path of something in the submitter's folder means its copy. Any other is taken for one of the other machine.
+fn point_at_mirror(call: &mut Call, here: &Path) {
+    for word in &mut call.words {
+        let text = word.to_string_lossy().into_owned();
+        let (before, path) = text.split_at(text.find("=/").map_or(0, |sign| sign + 1));
+        let (path, is_attached) =
+            (Path::new(path), call.attachments.iter().any(|(given, _)| given == Path::new(path)));
+        if let Some(inner) = path.strip_prefix(here).ok().filter(|_| path.exists() && !is_attached) {
+            *word = format!("{before}{}", Path::new(".").join(inner).display()).into();
+        }
     }
 }
 
@@ -145,6 +144,7 @@ pub(in crate::cli) fn resume(
         call.project = Some(Project::new(outgoing, &known, remote.host.name())?);
     }
     call.attachments.extend(changes.map(|(path, source)| (path, Attachment::Text(source.text().to_owned()))));
+    code.iter().for_each(|code| point_at_mirror(&mut call, &code.scope.here()));
     all_secrets.extend_from_slice(secrets);
     pass_on(&mut call, &all_secrets);
     let run = KnownRun { code, secrets: all_secrets, ..KnownRun::on(remote.host.name()) };

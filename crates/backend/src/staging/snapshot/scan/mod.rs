@@ -60,6 +60,8 @@ struct Scan<'a> {
     /// With the pattern of `--include` that asks for each.
     included: BTreeMap<PathBuf, Vec<String>>,
     excluded: Gitignore,
+    /// The next submission may change any of its files.
+    is_of_mirror: bool,
     /// Those in which ignored files count as the job's inputs.
     homes: BTreeSet<PathBuf>,
     ignored: Vec<(PathBuf, Metadata)>,
@@ -96,6 +98,10 @@ fn spend(budget: &mut u64, size: u64) -> bool {
 impl Snapshot {
     pub fn scan(scope: Scope, rules: &Rules<'_>, reporter: &dyn Reporter) -> Result<Self> {
         let here = scope.here();
+        if !here.is_dir() {
+            let invalid = Invalid::new(format!("the project's folder {} is gone", here.display()));
+            return Err(invalid.help("move it back, or link to it from there").into());
+        }
         let repository = git::repository_of(rules.environment, &here);
         // A job imports from the rest of its repository and from the libraries that it names, unless those are too much to take.
         let top = repository.filter(|top| *top != here && rules.reach != Reach::Container);
@@ -146,6 +152,7 @@ impl Snapshot {
             code: BTreeSet::new(),
             included: BTreeMap::new(),
             excluded,
+            is_of_mirror: false,
             homes,
             ignored: Vec::new(),
             input_bytes: INPUT_BYTES,
@@ -225,11 +232,8 @@ impl Scan<'_> {
         self.snapshot.partial.extend(partial.into_iter().filter_map(own));
         for (path, entry) in entries.into_iter().filter_map(|(path, entry)| Some((own(path)?, entry))) {
             if let SentEntry::LeftBehind(size) = entry {
-                // A run in the mirror may have made a file of that name, which is no code.
-                if root.join(&path).is_symlink() {
-                    self.snapshot.sizes.insert(path.clone(), size);
-                    self.snapshot.left_out.insert(path);
-                }
+                self.snapshot.sizes.insert(path.clone(), size);
+                self.snapshot.left_out.insert(path);
             } else {
                 self.code.insert(path);
             }
@@ -239,6 +243,7 @@ impl Scan<'_> {
 
     fn list_code(&mut self) -> Result<()> {
         if let Some(mirror) = mirror_of(&self.snapshot.scope.here()) {
+            self.is_of_mirror = true;
             return self.list_sent(mirror);
         }
         for home in self.homes.clone() {
@@ -409,7 +414,7 @@ impl Scan<'_> {
                 self.snapshot.links.insert(path, source);
             } else if !holds(&self.code, &path) && !holds(&self.homes, &path) {
                 self.ignored.push((path, entry));
-            } else if (self.rules.reach == Reach::Local && self.is_large(&path, &entry))
+            } else if (self.rules.reach == Reach::Local && !self.is_of_mirror && self.is_large(&path, &entry))
                 || self.is_huge_checkpoint(&path, &entry)
             {
                 self.link(&path);

@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
 import hashlib
+import linecache
 import os
+import re
 import signal
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 # In the output folder. Its file is named after a fit, and has the path of that one's checkpoint.
 NOTES = ".lightning"
+PLAIN = (int, float, str, tuple, list, dict, os.PathLike)
 _fits_so_far: collections.Counter[str] = collections.Counter()
 
 
@@ -68,12 +74,42 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(owner, name, functools.wraps(plain)(lambda *a, **k: wrapper(plain, *a, **k)))
 
 
+def place_in_script() -> list[str]:
+    """The user's lines that have led here, and the values of the loops around them.
+
+    A count cannot tell two fits apart, since a script may skip those that it has finished.
+    """
+    place = []
+    for frame, number in traceback.walk_stack(sys._getframe(1)):
+        file = frame.f_code.co_filename
+        if file != __file__ and not re.search(r"^<|/(site|dist)-packages/|/lib/python\d", file):
+            values = (repr(value) for value in _loop_values(frame) if isinstance(value, PLAIN))
+            place.append(linecache.getline(file, number).strip())
+            place += [text for text in values if " at 0x" not in text]
+    return place
+
+
+def _loop_values(frame: FrameType) -> Iterator[object]:
+    is_target = False
+    for step in dis.get_instructions(frame.f_code):
+        if step.opname == "FOR_ITER":
+            is_target = step.offset < frame.f_lasti < step.argval
+        elif is_target and step.opname.startswith("STORE_"):
+            # Python 3.13 joins a store to the next store or load.
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            yield from map(frame.f_locals.get, names[: step.opname.count("STORE_")])
+            is_target = "LOAD" not in step.opname
+        elif not step.opname.startswith(("UNPACK_", "EXTENDED_ARG")):
+            is_target = False
+
+
 class Fit:
     """One call of `fit`. A script may make several, and each goes on from its own checkpoint."""
 
     def __init__(self, trainer: Any) -> None:
         model = type(trainer.lightning_module).__qualname__
-        kind = hashlib.sha256(os.fsencode(f"{trainer.default_root_dir}\0{model}")).hexdigest()[:16]
+        identity = repr((str(trainer.default_root_dir), model, place_in_script()))
+        kind = hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
         number = _fits_so_far[kind]
         _fits_so_far[kind] += 1
         self.note = os.path.join(_notes(), f"{kind}.{number}")

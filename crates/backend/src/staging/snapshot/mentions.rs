@@ -51,7 +51,10 @@ impl Mentions {
             found.leaves_snapshot |= leaves_snapshot(&text, &here);
             found.has_update_mode |= ["\"r+", "'r+", "\"rb+", "'rb+"].iter().any(|mode| text.contains(mode));
             let is_configuration = has_ending(file, &["yaml", "yml", "gin"]);
-            let words = text.split(|c: char| c.is_whitespace() || "\"',[]()".contains(c)).map(Path::new);
+            let lines = text.lines().filter(|line| is_configuration || line.contains('/'));
+            let words = lines
+                .flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"',[]()".contains(c)))
+                .map(Path::new);
             let mut paths = BTreeSet::new();
             for word in words.filter(|word| is_configuration || word.to_string_lossy().contains('/')) {
                 // Lightning's `epoch=3.ckpt` has the sign of an assignment in it.
@@ -105,8 +108,9 @@ fn variables(text: &str) -> impl Iterator<Item = &str> {
 
 /// The words that may be the name of a file or a folder. In Python those are in strings.
 fn file_names(text: &str, is_python: bool) -> impl Iterator<Item = &str> {
-    let starts =
-        text.match_indices(move |c: char| "\"'/".contains(c) || (!is_python && " \t\n=,[".contains(c)));
+    let starts = text.match_indices(move |c| {
+        matches!(c, '"' | '\'' | '/') || (!is_python && matches!(c, ' ' | '\t' | '\n' | '=' | ',' | '['))
+    });
     starts.filter_map(|(place, _)| text[place + 1..].split(|c| !is_name(c) && !".-".contains(c)).next())
 }
 
@@ -121,7 +125,11 @@ fn leaves_snapshot(text: &str, here: &Path) -> bool {
     let enters = |line: &str| {
         (line.contains("cd ") || line.contains("sys.path")) && line.contains(&*here.to_string_lossy())
     };
-    text.lines().any(|line| !line.trim_start().starts_with('#') && (drops_our_path(line) || enters(line)))
+    // Searching the whole text is much quicker than searching each line.
+    ["PYTHONPATH", " -I", " -E", &*here.to_string_lossy()].iter().any(|sign| text.contains(sign))
+        && text
+            .lines()
+            .any(|line| !line.trim_start().starts_with('#') && (drops_our_path(line) || enters(line)))
 }
 
 fn files(environment: &Environment, folder: &Path) -> Vec<PathBuf> {
@@ -138,7 +146,10 @@ fn files(environment: &Environment, folder: &Path) -> Vec<PathBuf> {
 
 /// The words that start with `../`.
 fn upward_paths(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c| !is_name(c) && !"./-".contains(c))
+    let lines =
+        text.contains("../").then(|| text.lines()).into_iter().flatten().filter(|line| line.contains("../"));
+    lines
+        .flat_map(|line| line.split(|c| !is_name(c) && !"./-".contains(c)))
         .map(|word| word.trim_start_matches('/'))
         .filter(|word| word.starts_with("../"))
 }
@@ -163,8 +174,10 @@ pub fn paths_above(environment: &Environment, here: &Path, words: &BTreeSet<Stri
                         .filter_map(|whole| Some(whole.ancestors().find(|above| above.exists())?.to_owned())),
                 );
             }
+            let names_path = |text: &str| text.contains("sys.path") || text.contains("PYTHONPATH");
+            let may_extend_path = names_path(&text);
             for line in text.lines().map(str::trim_start) {
-                let extends_path = line.contains("sys.path") || line.contains("PYTHONPATH");
+                let extends_path = may_extend_path && names_path(line);
                 imports_from_above |= extends_path;
                 if extends_path || line.starts_with("import ") || line.starts_with("from ") {
                     let line = line.split(" import ").next().unwrap_or(line);

@@ -110,6 +110,8 @@ def gpus() -> str:
         for device in range(GPUS):
             torch.ones(1, device=device).item()
         return ", ".join(map(torch.cuda.get_device_name, range(GPUS)))
+    if not shutil.which("nvidia-smi"):
+        raise RuntimeError("there is neither PyTorch nor nvidia-smi here; load the driver's module")
     listed = subprocess.check_output(["nvidia-smi", "-L"], text=True, timeout=PATIENCE).splitlines()
     if len(listed) < GPUS:
         raise RuntimeError(f"nvidia-smi lists {len(listed)} of {GPUS}")

@@ -11,6 +11,8 @@ from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
+from . import _decorated
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -44,7 +46,7 @@ class Pickler(Base):  # type: ignore[misc]
             name = getattr(value, "__name__", "")
             if sys.modules.get(name) is value:
                 return importlib.import_module, (name,)
-        return Base.reducer_override(self, value)
+        return _decorated.reduce(value) or Base.reducer_override(self, value)
 
 
 class Packer:

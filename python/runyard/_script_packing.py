@@ -20,12 +20,13 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 from . import _namespace
+from ._decorated import CachedFunction
 from ._namespace import COPIED, EVERYTHING, FUNCTION, Part
 from ._pickling import TrackingPickler
 
 VARIABLE_BYTES, ALL_VARIABLES_BYTES = 256 << 10, 1 << 20
 TOO_LARGE = "it is too large"
-DEFINITIONS = (type, FunctionType, BuiltinFunctionType, ModuleType)
+DEFINITIONS = (type, FunctionType, CachedFunction, BuiltinFunctionType, ModuleType)
 # Python's own names, and a notebook's history.
 NOT_THE_SCRIPTS = re.compile(r"__.*__|_+|_i*\d*|_[iod]h|In|Out|get_ipython|exit|quit")
 SECRET_NAME = re.compile(r"(secret|passw(or)?d|credentials?|api_?key)$", re.I)
@@ -56,8 +57,10 @@ class ScriptPickler(TrackingPickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced: Any = super().reducer_override(value)
-        if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
-            name = value.__qualname__
+        if isinstance(value, (type, FunctionType, CachedFunction)) and (
+            value.__module__ == "__main__"
+        ):
+            name = getattr(value, "__qualname__", "")
             if self.variables.get(name) is value:
                 self.definitions[name] = value
             # Libraries look those that are text up in the module.

@@ -130,6 +130,44 @@ def test_a_function_can_do_what_it_can_when_called_directly(way, script, monkeyp
         assert len(pickles) < 50_000
 
 
+def test_the_decorators_of_functools_travel(script):
+    source = """
+import functools, pickle, runyard
+@functools.lru_cache(maxsize=50, typed=True)
+def fib(n):
+    return n if n < 2 else fib(n - 1) + fib(n - 2)
+@functools.singledispatch
+def show(value):
+    return "any"
+@show.register
+def _(value: list):
+    return [show(it) for it in value]
+class Shape:
+    @functools.cached_property
+    def area(self):
+        return self.side() ** 2
+    @functools.cache
+    def side(self):
+        return SIDE
+SIDE = 3
+def use():
+    is_found = pickle.loads(pickle.dumps(fib)) is fib
+    return fib(40), fib.cache_parameters(), show([1]), Shape().area, is_found
+@functools.cache
+def load():
+    return SIDE
+def hits():
+    return load(), load.cache_info().hits
+assert runyard.submit(use).result() == [use()]
+with runyard.Executor(1) as pool:
+    assert pool.submit(use).result() == use()
+    print(pool.submit(fib, 10).result(), [pool.submit(hits).result() for _ in "ab"])
+    SIDE = 4
+    print(pool.submit(hits).result())
+"""
+    assert script(source) == "55 [(3, 0), (3, 1)]\n(4, 0)\n"
+
+
 def test_functions_find_what_the_initializer_has_set(script):
     source = """
 import runyard

@@ -23,6 +23,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from .._decorated import is_dispatcher
 from .._pickling import UNPICKLABLE, Pickler
 from ._lookups import is_only_looked_up
 from ._opened import paths_in
@@ -100,6 +101,8 @@ class StablePickler(Pickler):
         """A dict that was made from a set has another order in each run."""
         reduced = super().reducer_override(value)
         if not (isinstance(value, FunctionType) and isinstance(reduced, tuple)):
+            return reduced
+        if is_dispatcher(value):
             return reduced
         code, slots = value.__code__, reduced[2][1]
 

@@ -188,6 +188,9 @@ def of_python(called: set[str], packages: set[str]) -> Iterator[tuple[tuple[str,
     if "sys.setrecursionlimit" in called:
         limit = sys.getrecursionlimit()
         yield ("sys", "recursion"), Setting(functools.partial(sys.setrecursionlimit, limit))
+    if "sys.set_int_max_str_digits" in called and hasattr(sys, "set_int_max_str_digits"):
+        digits = sys.get_int_max_str_digits()
+        yield ("sys", "digits"), Setting(functools.partial(sys.set_int_max_str_digits, digits))
     if sys.warnoptions or called & {"warnings.simplefilter", "warnings.filterwarnings"}:
         # A category's package is imported with it, so those that cannot warn are left out.
         others, known = packages.difference(IN_ROWS), {"builtins", "__main__", *IN_ROWS}

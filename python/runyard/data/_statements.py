@@ -20,7 +20,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from .._errors import BadInput
-from . import _library_settings
+from . import _duckdb_settings, _library_settings
 from ._fingerprint import INSTALLED, PYTHONS, is_installed, is_users
 
 SETTER = re.compile(
@@ -29,7 +29,10 @@ SETTER = re.compile(
 )
 # These set something too, where their result is not used.
 ADDER = re.compile(r"\.((add|reset)_\w+|unregister\w*|tzset|install_opener)$|^mimetypes\.init$")
-SQL_SETTING = re.compile(r"(?i)^[\w.]+\(f?['\"]+(\s|\\n)*(set|reset|pragma|load)\b")
+# These change a list, a dict or a set in place.
+MUTATOR = re.compile(
+    r"\.(append|extend|insert|remove|pop|clear|sort|reverse|add|discard|update|setdefault)$"
+)
 # Any other call whose result is not used may set something, unless it writes, checks or waits.
 HAS_OTHER_USE = re.compile(
     r"(?i)save|write|dump|export|download|print|show|plot|assert|testing|close|clear|sync|distrib"
@@ -61,7 +64,7 @@ class Unknown(Exception):
 
 class Statement(NamedTuple):
     owner: str
-    # "call", "enter", "attribute" or "item".
+    # "call", "enter", "attribute", "item" or "contents".
     kind: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -74,6 +77,15 @@ class Statement(NamedTuple):
             setattr(owner, *self.arguments)
         elif self.kind == "item":
             owner[self.arguments[0]] = self.arguments[1]
+        elif self.kind == "contents":
+            # The library may refer to it from other places too, and other threads may be reading.
+            (new,) = self.arguments
+            if type(owner) is list:
+                owner[:] = new
+            else:
+                owner.update(new)
+                for key in set(owner).difference(new):
+                    (owner.pop if type(owner) is dict else owner.discard)(key)
         else:
             # Each thread repeats it, and a library may refuse to register a name twice.
             with contextlib.suppress(*[Exception] * (self.owner in _repeated)):
@@ -125,6 +137,19 @@ def _stores(scope: ast.AST) -> Counter[str]:
     return found
 
 
+@functools.lru_cache(256)
+def _assignments(scope: ast.AST) -> dict[str, list[ast.expr]]:
+    found: dict[str, list[ast.expr]] = {}
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
+            for it in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                found.setdefault(ast.unparse(it), []).append(node.value)
+        elif not isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.expr)):
+            for name, values in _assignments(node).items():
+                found.setdefault(name, []).extend(values)
+    return found
+
+
 def _is_scripts(code: CodeType) -> bool:
     path = Path(code.co_filename)
     is_other = path.is_relative_to(PYTHONS) or path.is_relative_to(Path(__file__).parents[1])
@@ -155,6 +180,9 @@ class Scope(NamedTuple):
 
     def is_in(self, node: Any) -> bool:
         return bool(node.lineno <= self.line <= node.end_lineno)
+
+    def assignments(self) -> dict[str, list[ast.expr]]:
+        return _assignments(self.node)
 
     def library_name(self, node: ast.expr) -> str:
         """Such as `numpy.random` for `np.random`, and empty for what is not imported."""
@@ -210,6 +238,22 @@ def _may_set_something(scope: Scope, name: str, call: ast.Call) -> bool:
     return not any(it is list or hasattr(it, "__array__") for it in kinds)
 
 
+def _unrepeatable(scope: Scope, call: ast.Call) -> BadInput:
+    return BadInput(
+        f"{scope.file}:{call.lineno}: the workers cannot repeat `{ast.unparse(call)}`, since it "
+        "is not known whether it has run, or with what\n  help: make this setting "
+        "in the function or the initializer too"
+    )
+
+
+def _texts(scope: Scope, node: ast.AST) -> Iterator[str]:
+    """Those that an expression whose value is unknown may be made of."""
+    names = [it.id for it in ast.walk(node) if isinstance(it, ast.Name)]
+    sources = [node, *(it for name in names for it in scope.assignments().get(name, []))]
+    constants = (it.value for top in sources for it in ast.walk(top) if type(it) is ast.Constant)
+    yield from (it for it in (*constants, *map(scope.variables.get, names)) if type(it) is str)
+
+
 class Search:
     def __init__(self, matters: Callable[[str], bool], names: set[str], modules: set[str]) -> None:
         self._matters, self._names = matters, names | in_initializers
@@ -246,6 +290,9 @@ class Search:
             elif not scope.is_in(node):
                 for target in getattr(node, "targets", [getattr(node, "target", None)]):
                     yield from self._assignment(scope, target)
+                if "duckdb" in sys.modules and self._matters("duckdb"):
+                    for call in _duckdb_settings.queries(scope, node):
+                        yield from self._sql(scope, call, has_run)
                 if isinstance(getattr(node, "value", None), ast.Call):
                     yield from self._call(scope, node, has_run)
             if not scope.line and any(isinstance(it, ast.Return) for it in ast.walk(node)):
@@ -289,6 +336,23 @@ class Search:
                     now = scope.value(ast.parse(ast.unparse(target), mode="eval").body)
                     yield Statement(owner, kind, (key, now), {})
 
+    def _sql(self, scope: Scope, call: ast.Call, has_run: bool) -> Iterator[Statement]:
+        try:
+            arguments, keywords = scope.arguments(call)
+        except Unknown:
+            if any(map(_duckdb_settings.settings_in, _texts(scope, call))):
+                raise _unrepeatable(scope, call) from None
+            return
+        sql = arguments[0] if arguments else keywords.get("query")
+        if not isinstance(sql, str) or keywords.get("connection") is not None:
+            return
+        for it in _duckdb_settings.settings_in(sql):
+            if not has_run or _duckdb_settings.is_on_cursor(scope, call):
+                raise _unrepeatable(scope, call)
+            parameters = [*arguments[1:2], keywords.get("parameters", keywords.get("params"))][0]
+            has_own = parameters and re.search(r"[?$]", it)
+            yield Statement("duckdb.execute", "call", (it, parameters if has_own else None), {})
+
     def _registration(self, scope: Scope, node: Any) -> Iterator[Statement]:
         """By a decorator, which has run if the script has what it made."""
         made = scope.variables.get(node.name)
@@ -311,21 +375,22 @@ class Search:
             call, kind = call.func.value, "enter"
         self.called.add(name := scope.library_name(call.func))
         text, last = ast.unparse(call), name.rpartition(".")[2]
-        is_sql = name.startswith("duckdb.") and SQL_SETTING.search(text)
         is_for_effect = isinstance(node, ast.Expr)
-        is_known = is_sql or (is_for_effect and (kind == "enter" or ADDER.search(name)))
+        if is_for_effect and MUTATOR.search(name) and self._is_setting(name, text):
+            with contextlib.suppress(Unknown):
+                now = scope.value(getattr(call.func, "value", call.func))
+                if type(now) in (list, dict, set):
+                    yield Statement(name.rpartition(".")[0], "contents", (now,), {})
+                    return
+        is_known = is_for_effect and (kind == "enter" or ADDER.search(name))
         if (is_known or SETTER.search(name)) and self._is_setting(name, text):
             try:
                 if not has_run or (last in self._names and last.startswith("register")):
                     raise Unknown
                 yield Statement(name, kind, *scope.arguments(call))
             except Unknown:
-                if is_sql or last not in self._names:
-                    raise BadInput(
-                        f"{scope.file}:{node.lineno}: the workers cannot repeat `{text}`, since it "
-                        "is not known whether it has run, or with what\n  help: make this setting "
-                        "in the function or the initializer too"
-                    ) from None
+                if last not in self._names:
+                    raise _unrepeatable(scope, call) from None
         elif is_for_effect and self._is_setting(name, text):
             if last not in self._names and _may_set_something(scope, name, call):
                 raise BadInput(

@@ -12,6 +12,7 @@ from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from .._decorated import CachedFunction
 from .._namespace import EVERYTHING
 from .._script_packing import DEFINITIONS, Rest, ScriptPickler
 from ._scripts import WithScript
@@ -78,6 +79,8 @@ def _is_unchanging(value: object) -> bool:
         return isinstance(value.__self__, UNCHANGING)
     if isinstance(value, type):
         return _is_imported(value)
+    if type(value) is CachedFunction:
+        return _is_unchanging(vars(value)["__wrapped__"])
     return (
         value is UNSET or type(value) in UNCHANGING or isinstance(value, (FunctionType, ModuleType))
     )

@@ -310,6 +310,46 @@ def test_a_function_has_the_scripts_filters_registrations_and_order_of_imports(
     assert printed == "[{'seen': 'True 5000 text/x-own None 3'}]\n"
 
 
+CONNECTION_SETTINGS = """
+import duckdb, functools, sys, urllib.parse as urls
+import runyard.data
+
+connection = duckdb.default_connection()
+connection.execute("SET integer_division = true")
+duckdb.default_connection().execute("select 1").execute("SET VARIABLE mark = 'a;b'")
+ORDER = "select 1; -- Largest first.\\n SET default_order = 'desc'"
+duckdb.execute(ORDER).fetchall()
+duckdb.sql("create macro round(x) as floor(x)")
+duckdb.connect().execute("SET integer_division = false")
+urls.uses_relative.append("s3")
+urls.uses_netloc.append("s3")
+sys.set_int_max_str_digits(700)
+
+@functools.cache
+def query():
+    return "select 7 / 2, round(2.7)::int, getvariable('mark'), range from range(2) order by 4"
+
+@functools.singledispatch
+def look(row):
+    rows = duckdb.sql(query()).fetchall()
+    return {"seen": str([rows[0], urls.urljoin("s3://b/a", "c"), sys.get_int_max_str_digits()])}
+
+with runyard.data.init(max_workers=1) as sp:
+    print(sp.from_items([1]).map(look).take_all()[0]["seen"])
+    duckdb.cursor().execute("SET default_order = 'asc'")
+    try:
+        sp.from_items([1]).map(look)
+    except runyard.BadInput as error:
+        print("cannot repeat `duckdb.cursor()" in str(error))
+"""
+
+
+def test_a_function_has_the_default_connections_settings_and_pythons_lists(project):
+    Path("script.py").write_text(CONNECTION_SETTINGS)
+    printed = subprocess.check_output([sys.executable, "script.py"], text=True)
+    assert printed == "[(3, 2, 'a;b', 1), 's3://b/c', 700]\nTrue\n"
+
+
 def test_a_setting_that_cannot_be_repeated_is_refused_where_it_matters(sp):
     def with_its_own(_):
         calendar.setfirstweekday(0)

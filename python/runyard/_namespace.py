@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import importlib
 import io
 import os
 import pickle
@@ -62,6 +64,8 @@ class Script:
         spec = ModuleSpec("runyard._script", None)
         self.variables.update(own, __getattr__=self.get, __dir__=self.names, __spec__=spec)
         self.variables["__name__"] = "__main__"
+        # What the script has changed in the project's modules, by module and name.
+        self._in_modules: dict[tuple[str, str], object] = {}
         self._parts: dict[str, Part | str] | None = None
         self._memos: dict[str, Any] = {}
         self._loaded: dict[str, object] = {}
@@ -79,12 +83,19 @@ class Script:
         unpickler = Unpickler(file, self)
         function = unpickler.load()
         with contextlib.suppress(EOFError):  # An earlier version has recorded it.
-            definitions, uses = unpickler.load()
+            definitions, uses, *in_modules = unpickler.load()
+            self._in_modules.update(*in_modules)
+            self.assign_in_modules()
             self.variables.update(definitions)
             memo = unpickler.memo.copy().items()
             self._memos[FUNCTION] = {k: it for k, it in memo if type(it) not in COPIED}
             self.load(uses)
         return function
+
+    def assign_in_modules(self) -> None:
+        for (module, name), value in self._in_modules.items():
+            *above, last = name.split(".")
+            setattr(functools.reduce(getattr, above, importlib.import_module(module)), last, value)
 
     def memo(self, name: str) -> Any:
         if name not in self._memos:

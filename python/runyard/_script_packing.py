@@ -19,10 +19,10 @@ from collections.abc import Collection, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
-from . import _namespace
+from . import _module_changes, _namespace
 from ._decorated import CachedFunction
 from ._namespace import COPIED, EVERYTHING, FUNCTION, Part
-from ._pickling import TrackingPickler
+from ._pickling import UNPICKLABLE, TrackingPickler, unsendable
 
 VARIABLE_BYTES, ALL_VARIABLES_BYTES = 256 << 10, 1 << 20
 TOO_LARGE = "it is too large"
@@ -54,9 +54,16 @@ class ScriptPickler(TrackingPickler):
         self.uses: set[str] = set()
         self.taken: set[str] = set()
         self.is_of_script = False
+        # Those that it refers to by name, and what it may read of the project's.
+        self.modules: set[str] = set()
+        self.watch: _module_changes.Watch | None = None
 
     def reducer_override(self, value: Any) -> Any:
         reduced: Any = super().reducer_override(value)
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif reduced is NotImplemented and isinstance(value, DEFINITIONS):
+            self.modules.add(str(value.__module__))
         if isinstance(value, (type, FunctionType, CachedFunction)) and (
             value.__module__ == "__main__"
         ):
@@ -77,7 +84,49 @@ class ScriptPickler(TrackingPickler):
 
     def dump_function(self, value: object) -> None:
         self.dump(value)
-        self.dump((dict(self.definitions), sorted(self.uses - self.taken)))
+        in_modules = self._changed_in_modules()
+        self.dump((dict(self.definitions), sorted(self.uses - self.taken), in_modules))
+
+    def _changed_in_modules(self) -> dict[tuple[str, str], object]:
+        codes = [it.__code__ for it in self.by_value]
+        modules = frozenset(filter(_is_users, self.modules.union(*map(_imports, codes))))
+        if not modules:
+            return {}
+        self.watch = _module_changes.watch(modules, frozenset().union(*map(_words, codes)))
+        for (module, name), value in self.watch.values.items():
+            if type(value) not in _module_changes.SCALARS:
+                # Its error names the variable, and its functions may name more of the script.
+                trial = ScriptPickler(io.BytesIO())
+                try:
+                    trial.dump(value)
+                except UNPICKLABLE as error:
+                    what = f"{module}.{name}, which the script has changed,"
+                    raise unsendable(what, error) from error
+                self.uses |= trial.uses
+        return self.watch.values
+
+
+def _is_users(module: str) -> bool:
+    return module in sys.modules and _is_imported_users(module)
+
+
+_is_imported_users = functools.cache(_module_changes.is_users)
+
+
+@functools.lru_cache(1024)
+def _words(code: CodeType) -> frozenset[str]:
+    """With its texts, which `getattr` may be given."""
+    texts = (it for it in code.co_consts if isinstance(it, str))
+    inner = (_words(it) for it in code.co_consts if isinstance(it, CodeType))
+    return frozenset(code.co_names).union(texts, *inner)
+
+
+@functools.lru_cache(1024)
+def _imports(code: CodeType) -> frozenset[str]:
+    names = {it.argval for it in dis.get_instructions(code) if it.opname == "IMPORT_NAME"}
+    parts = (f"{name}.{part}" for name in names for part in code.co_names)
+    inner = (_imports(it) for it in code.co_consts if isinstance(it, CodeType))
+    return frozenset(names.union(parts, *inner))
 
 
 @functools.lru_cache(1024)

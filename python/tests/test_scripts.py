@@ -168,6 +168,58 @@ with runyard.Executor(1) as pool:
     assert script(source) == "55 [(3, 0), (3, 1)]\n(4, 0)\n"
 
 
+SETTINGS = """
+import os, types
+LR, PID = 0.1, os.getpid()
+DEPTH = 1
+SIZES = {"batch": 1}
+ROOT = os.path.join("a", "b")
+ARGS = types.SimpleNamespace(seed=0)
+MODEL = None
+CONNECTED = False
+class Limits:
+    rows = 1
+def deepen():
+    global DEPTH, CONNECTED
+    DEPTH, CONNECTED = 2, True
+def read():
+    return LR, DEPTH, SIZES, ROOT, ARGS.seed, Limits.rows
+"""
+
+
+def test_a_function_sees_what_the_script_has_changed_in_its_modules(script):
+    Path("cfg.py").write_text(SETTINGS)
+    Path("steps.py").write_text("import cfg\ndef depth():\n    return cfg.DEPTH")
+    source = """
+import os, threading, cfg, runyard, steps
+from cfg import ARGS, Limits
+def load():
+    cfg.MODEL = "loaded"
+def own():
+    return cfg.MODEL, cfg.CONNECTED, cfg.PID == os.getpid()
+with runyard.Executor(1, initializer=load) as pool:
+    assert pool.submit(steps.depth).result() == 1
+    cfg.deepen()
+    assert pool.submit(steps.depth).result() == 2
+    for cfg.LR in (0.1, 0.5, 0.1, 0.5):
+        assert pool.submit(cfg.read).result() == cfg.read()
+    cfg.SIZES["batch"], cfg.ROOT, ARGS.seed, Limits.rows = 2, "c", 3, 4
+    assert pool.submit(cfg.read).result() == cfg.read()
+    print(pool.submit(own).result())
+print(runyard.submit(lambda: cfg.read()).result())
+cfg.LR = threading.Lock()
+try:
+    runyard.submit(cfg.read)
+except runyard.BadInput as error:
+    print(str(error).partition(":")[0])
+"""
+    assert script(source).splitlines() == [
+        "('loaded', False, True)",
+        "[(0.5, 2, {'batch': 2}, 'c', 3, 4)]",
+        "cfg.LR, which the script has changed, cannot be sent",
+    ]
+
+
 def test_functions_find_what_the_initializer_has_set(script):
     source = """
 import runyard

@@ -195,14 +195,6 @@ def _spec(name: str) -> Any:
     return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
 
 
-def is_users(name: str) -> bool:
-    """Whether that module is imported, from a source that is neither installed nor Python's."""
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name.partition(".")[0] in ("__main__", "runyard") or not file.endswith(".py"):
-        return False
-    return not (INSTALLED.intersection(Path(file).parts) or Path(file).is_relative_to(PYTHONS))
-
-
 def is_installed(name: str) -> bool:
     """Whether that module is imported, from an installed package other than this one."""
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or ""

@@ -15,9 +15,10 @@ from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from .._module_changes import is_users
 from .._pickling import UNPICKLABLE, Pickler, unsendable
 from . import _library_settings, _package_variables, _statements
-from ._fingerprint import Digest, StablePickler, fingerprint, imports, is_installed, is_users
+from ._fingerprint import Digest, StablePickler, fingerprint, imports, is_installed
 from ._fresh_import import ask
 from ._generators import is_generator
 from ._isolation import may_remember

@@ -20,8 +20,9 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from .._errors import BadInput
+from .._module_changes import is_users
 from . import _duckdb_settings, _library_settings
-from ._fingerprint import INSTALLED, PYTHONS, is_installed, is_users
+from ._fingerprint import INSTALLED, PYTHONS, is_installed
 
 SETTER = re.compile(
     r"(?i)\._?(set(?!up$)|use|enable|disable|allow|register|config)\w*$"

@@ -56,17 +56,20 @@ class Pickled:
         else:
             self._rest = rests.latest(self._taken)
         rest = None if self._rest is rests.first else self._rest.data
-        if rest or pickler.is_of_script:
+        self._watch = pickler.watch
+        in_modules = self._watch.values if self._watch else {}
+        if rest or pickler.is_of_script or in_modules:
             self.data = pickle.dumps(WithScript(self.data, rest))
         self._function = function
         self._seen = [(read, read()) for read in _variables(pickler.by_value)]
         # A list or an object may have changed in place, which only pickling it again would show.
-        self._is_fixed = _is_unchanging(function) and all(
-            _is_unchanging(it) for _, it in self._seen
-        )
+        values = (function, *(it for _, it in self._seen), *in_modules.values())
+        self._is_fixed = all(map(_is_unchanging, values))
 
     def is_current(self, function: Callable[..., object]) -> bool:
         if function is not self._function or not self._is_fixed:
+            return False
+        if self._watch and not self._watch.is_current():
             return False
         is_same = all(read() is value for read, value in self._seen)
         return is_same and self._rests.latest(self._taken) is self._rest

@@ -72,6 +72,8 @@ class Scripts:
     def activate(self, function: Function) -> None:
         if function.script is not self.active:
             self.active, sys.modules["__main__"] = function.script, function.script.module
+            if function.script is not self.first:
+                function.script.assign_in_modules()
             _remove(self.link, os.getpid())
             if function.file:
                 with contextlib.suppress(OSError):

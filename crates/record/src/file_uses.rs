@@ -6,11 +6,13 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use runyard_core::paths::{normal, relative};
 
 use crate::{Record, open_log};
 
 const ENDING: &str = "files";
+const WRITE_AHEAD_LOG: &str = "-wal";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(u8)]
@@ -42,6 +44,20 @@ impl FileUses {
     /// `detail` has no slash.
     pub fn add(&self, kind: FileUse, detail: &str, path: &Path) -> io::Result<()> {
         (&self.0).write_all(&[&[kind as u8], detail.as_bytes(), path.as_os_str().as_bytes(), b"\0"].concat())
+    }
+
+    /// When a file's content last changed. SQLite may keep new rows in a log beside it while any connection is open.
+    pub fn changed_at(path: &Path) -> Option<Timestamp> {
+        let mut log = path.as_os_str().to_owned();
+        log.push(WRITE_AHEAD_LOG);
+        let logged = fs::metadata(log).ok().filter(|log| log.len() > 0).and_then(|log| log.modified().ok());
+        Timestamp::try_from(Some(path.metadata().ok()?.modified().ok()?).max(logged)?).ok()
+    }
+
+    /// The database whose log this is, or else the path itself.
+    pub fn database_of(path: &Path) -> &Path {
+        let database = path.as_os_str().as_bytes().strip_suffix(WRITE_AHEAD_LOG.as_bytes());
+        database.map_or(path, |database| Path::new(OsStr::from_bytes(database)))
     }
 
     /// Where a link leads, as a detail.

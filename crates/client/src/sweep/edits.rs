@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -175,7 +175,7 @@ impl Judge<'_> {
 
     /// Whether a point would now find something else there, which no point has made.
     fn has_other_version(&self, path: &Path, found: &HashSet<(FileUse, String)>, since: Timestamp) -> bool {
-        let (points, Some(now)) = (&self.points, time_of(path)) else { return false };
+        let (points, Some(now)) = (&self.points, FileUses::changed_at(path)) else { return false };
         let details = |kind| found.iter().filter(move |(own, _)| *own == kind).map(|(_, detail)| detail);
         let is_written = !points.writers(path).is_empty();
         if details(FileUse::Followed).next().is_some() {
@@ -191,7 +191,12 @@ impl Judge<'_> {
             && !is_written
             && path.is_file()
             && path.file_name().is_some_and(|name| self.mentioned.contains(name));
-        (has_come || (!is_scratch && now > since && seen.iter().any(|then| *then != now)))
+        // A script that has queries of its own may keep its inputs in the database that it adds its results to.
+        let is_queried = details(FileUse::Saw).any(String::is_empty)
+            && ["select", "SELECT"].iter().any(|word| self.mentioned.contains(OsStr::new(word)));
+        (has_come
+            || (is_queried && now > since)
+            || (!is_scratch && now > since && seen.iter().any(|then| *then != now)))
             && !(points.wrote(path, now) || self.exports.cover(path, Some(now)))
     }
 

@@ -147,7 +147,8 @@ fn what_points_and_runyards_commands_wrote_is_no_edit() {
         );
         sandbox.shell(&exports).finish().expect(0);
         let line = format!(
-            r#""$RUNYARD" sweep --json {flags} train.py {{x}} >again.json; "$RUNYARD" status last | tee t.txt"#
+            r#""$RUNYARD" sweep --json {flags} train.py {{x}} >again.json
+            {{ until [ -e ../opened$$ ]; do sleep 0.01; done; "$RUNYARD" status last; }} | tee t.txt ../opened$$"#
         );
         for _ in 0..2 {
             sandbox.shell(&line).finish().expect(0).says("2 already succeeded");

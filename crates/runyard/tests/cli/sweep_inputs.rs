@@ -655,3 +655,28 @@ fn a_number_in_a_folders_name_does_not_choose_its_checkpoints() {
     job("train.py exp1/checkpoints/ckpt.pt exp1/checkpoints/ckpt.pt").expect(1).says("would resume from");
     job("train.py exp1/checkpoints/ckpt.pt exp2/checkpoints/ckpt.pt").expect(0);
 }
+
+#[test]
+fn an_edit_that_is_still_in_sqlites_log_counts_also_where_points_add_their_results() {
+    let adding = "base.execute('insert into results values (1)')";
+    for (path, rest) in [("../store/t.db", ""), ("t.db", ""), ("../store/t.db", adding)] {
+        let sandbox = Sandbox::new();
+        sandbox.write("../store/empty", "");
+        sandbox.write(".gitignore", "t.db*");
+        let whole =
+            if path == "t.db" { path.into() } else { sandbox.dir.parent().unwrap().join("store/t.db") };
+        let open = format!("import sqlite3, time\nbase = sqlite3.connect({whole:?}, isolation_level=None)\n");
+        let in_python = |code: &str| {
+            crate::harness::Running::start(sandbox.program("python3").args(["-uc", &format!("{open}{code}")]))
+        };
+        let create = "base.executescript('pragma journal_mode=wal; create table t (x); create table results (x)')\nbase.close()";
+        in_python(create).finish().expect(0);
+        sandbox.write("go.py", &format!("{open}base.execute('select * from t')\n{rest}\nbase.close()"));
+        sweep(&sandbox, "--grid x=1,2 go.py {x}").expect(0);
+        sweep(&sandbox, "--grid x=1,2 go.py {x}").expect(0).says("2 already succeeded");
+        let notebook =
+            in_python("base.execute('insert into t values (1)')\nprint('ready')\ntime.sleep(1000)");
+        notebook.wait_for("ready", 1);
+        sweep(&sandbox, "--grid x=1,2,3 go.py {x}").expect(2).says("t.db");
+    }
+}

@@ -55,6 +55,7 @@ impl ReadChecker {
     }
 
     pub fn note_database_write(&self, detacher: &Detacher, real: &Path) {
+        let real = runyard_record::FileUses::database_of(real);
         if let (Some(uses), Some(claims), true) = (&self.uses, &self.claims, has_ending(real, &DATABASES)) {
             uses.observe(detacher, claims, real, PathIntent::Append);
         }

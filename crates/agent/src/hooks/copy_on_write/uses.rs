@@ -134,7 +134,7 @@ impl Uses {
     pub fn note_changes(&self) {
         let seen = self.seen.lock().map(|seen| seen.clone()).unwrap_or_default();
         for (path, then) in seen {
-            if self.has_written(&path) && path.metadata().ok().as_ref().map(changed_at) != then {
+            if self.has_written(&path) && FileUses::changed_at(&path) != then {
                 self.add(FileUse::Saw, "", &path);
             }
         }
@@ -239,7 +239,7 @@ impl Uses {
             }
             return None;
         };
-        let (folder, changed) = (real.parent()?, changed_at(&file));
+        let (folder, changed) = (real.parent()?, FileUses::changed_at(path)?);
         let was_missed = self.seen.lock().ok()?.get(&real) == Some(&None);
         let has_version = intent == PathIntent::Update || changed > links.taken;
         if file.is_file() && (was_missed || (has_version && !looks)) {
@@ -378,9 +378,13 @@ impl Uses {
 
 fn edited(real: &Path) -> String {
     let shown = real.display();
-    format!(
-        "{shown} has changed since the sweep was submitted, and no point wrote it; use --new-code or --rerun"
-    )
+    // The agent does not see what is written to a mapped file.
+    let how = if has_ending(real, &ARRAYS) {
+        "by an edit or through a point's np.memmap"
+    } else {
+        "and no point wrote it"
+    };
+    format!("{shown} has changed since the sweep was submitted, {how}; use --new-code or --rerun")
 }
 
 fn is_system(path: &Path) -> bool {

@@ -183,8 +183,11 @@ impl Snapshot {
                         && folder.iter().any(is_named)
                         && folder.file_name() != Some("__pycache__".as_ref())
                 });
-            let is_mentioned =
-                (path.file_name().is_some_and(is_named) || is_in_data) && !is_output_folder(inner);
+            let is_empty = || whole.metadata().is_ok_and(|file| file.len() == 0);
+            let named_as =
+                Some(runyard_record::FileUses::database_of(path)).filter(|it| it == path || !is_empty());
+            let is_mentioned = (named_as.and_then(Path::file_name).is_some_and(is_named) || is_in_data)
+                && !is_output_folder(inner);
             // Editors and tools keep their own state in these.
             let is_hidden =
                 path.iter().any(|part| part.as_bytes().starts_with(b".") && !names.contains(part));

@@ -15,7 +15,7 @@ use runyard_core::streams::{Origin, Stream, Streams};
 use runyard_core::terminal::{erased_rows, leading_controls};
 
 use super::raw_stdio::RawStdio;
-use super::region::Region;
+use super::region::{LowerBars, Piece, Region};
 use super::reporter::Terminal;
 use crate::Reporter;
 
@@ -76,6 +76,12 @@ pub(super) struct Console<W> {
     unfinished: BTreeMap<Origin, Unfinished>,
     open: [Option<Open>; 2],
     regions: [Region; 2],
+    /// With the time of the last output.
+    lower_bars: BTreeMap<Origin, (LowerBars, Instant)>,
+    /// The bars below all else, by their distance from the cursor. Workers share these rows.
+    footer: BTreeMap<usize, (Origin, Vec<u8>)>,
+    /// While the footer is on the screen.
+    footer_eraser: Option<(Stream, &'static [u8])>,
     /// By rank and stream, in place of `[RANK] `.
     prefixes: BTreeMap<(u32, Stream), String>,
     tells_news: bool,
@@ -114,6 +120,9 @@ impl<W: Write> Console<W> {
             unfinished,
             open: [None; 2],
             regions: Default::default(),
+            lower_bars: BTreeMap::new(),
+            footer: BTreeMap::new(),
+            footer_eraser: None,
             prefixes: BTreeMap::new(),
             tells_news: !style.raw,
             terminal,
@@ -143,11 +152,57 @@ impl<W: Write> Console<W> {
     }
 
     fn buffer_for(&mut self, stream: Stream) -> io::Result<&mut Vec<u8>> {
+        self.erase_footer()?;
         if self.buffer.0 != stream || self.buffer.1.len() >= BUFFER_BYTES {
             self.write_buffer()?;
             self.buffer.0 = stream;
         }
         Ok(&mut self.buffer.1)
+    }
+
+    fn erase_footer(&mut self) -> io::Result<()> {
+        let Some((stream, eraser)) = self.footer_eraser.take() else { return Ok(()) };
+        self.buffer_for(stream).map(|buffer| buffer.extend(eraser))
+    }
+
+    /// Leaves the cursor where it was.
+    fn paint_footer(&mut self) -> io::Result<()> {
+        let Some(stream) = self.footer.values().next().map(|(origin, _)| origin.stream) else {
+            return Ok(());
+        };
+        let open = self.open[self.screen(stream)];
+        // Nothing goes below a prompt, where the answer is typed.
+        if self.footer_eraser.is_some() || open.is_some_and(|open| !open.is_bar) {
+            return Ok(());
+        }
+        let row = |(origin, bar): &(Origin, Vec<u8>)| [self.prefix(*origin).as_bytes(), &bar[..]].concat();
+        let rows = Vec::from_iter(self.footer.values().map(row)).join(&b"\r\n"[..]);
+        let (height, start, eraser): (_, &[u8], &[u8]) = match open {
+            Some(_) => (self.footer.len(), b"\r\n", b"\x1b7\x1b[B\r\x1b[J\x1b8"),
+            None => (self.footer.len() - 1, b"\r", b"\r\x1b[J"),
+        };
+        // Scrolling would spoil the saved place of the cursor, so room is made first, and no row may wrap.
+        let room = [b"\x1bD".repeat(height), b"\x1b[A".repeat(height)].concat();
+        self.buffer_for(stream)?
+            .extend([&room[..], b"\x1b7\x1b[?7l", start, &rows, b"\x1b[?7h\x1b8"].concat());
+        self.footer_eraser = Some((stream, eraser));
+        Ok(())
+    }
+
+    fn remove_from_footer(&mut self, origin: Origin) -> io::Result<()> {
+        self.footer.retain(|_, (owner, _)| *owner != origin);
+        self.erase_footer()
+    }
+
+    /// Takes the newlines that the chosen streams have held as the ends of lines.
+    fn release(&mut self, is_chosen: impl Fn(Origin, &LowerBars, Instant) -> bool) -> io::Result<()> {
+        let chosen =
+            self.lower_bars.iter_mut().filter(|(origin, (bars, last))| is_chosen(**origin, bars, *last));
+        let texts = Vec::from_iter(chosen.map(|(origin, (bars, _))| (*origin, bars.release())));
+        texts
+            .iter()
+            .filter(|(_, text)| !text.is_empty())
+            .try_for_each(|(origin, text)| self.text(*origin, text))
     }
 
     fn write_buffer(&mut self) -> io::Result<()> {
@@ -171,8 +226,17 @@ impl<W: Write> Console<W> {
     /// Ends the open line on the screen that `stream` goes to.
     fn end_line(&mut self, stream: Stream) -> io::Result<()> {
         let screen = self.screen(stream);
-        let rows = std::mem::take(&mut self.regions[screen]).below + 1;
-        if let Some(Open { origin, .. }) = self.open[screen].take() {
+        let mut region = std::mem::take(&mut self.regions[screen]);
+        let rows = region.below + 1;
+        if let Some(Open { origin, is_bar, .. }) = self.open[screen].take() {
+            // A bar that has cleared itself leaves no line.
+            if is_bar
+                && self.is_on_terminal(origin.stream)
+                && rows == 1
+                && region.row().trim_ascii().is_empty()
+            {
+                return self.buffer_for(origin.stream).map(|buffer| buffer.extend(region.erase()));
+            }
             self.unfinished.entry(origin).or_default().cut = true;
             // One worker's stdout may be data, to which nothing is added.
             self.buffer_for(if self.is_exact() { stream } else { origin.stream })?.extend(b"\n".repeat(rows));
@@ -202,7 +266,7 @@ impl<W: Write> Console<W> {
     /// tqdm clears its bar on stderr for a line on stdout, and the record cannot keep the order of such close writes.
     fn show(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
         let screen = self.screen(origin.stream);
-        let are_lines = || bytes.ends_with(b"\n") && !bytes.contains(&b'\r');
+        let are_lines = || bytes.ends_with(b"\n") && erased_rows(bytes).is_none();
         let is_lifted = |open: &mut Open| open.is_bar && open.origin != origin && are_lines();
         let is_terminal = self.is_on_terminal(origin.stream);
         let Some(bar) = self.open[screen].take_if(|open| is_terminal && is_lifted(open)) else {
@@ -299,6 +363,9 @@ impl<W: Write> Console<W> {
 
     /// Leaves stderr at the start of a line, for runyard's own words.
     pub fn finish(&mut self) -> io::Result<()> {
+        self.release(|_, _, _| true)?;
+        self.footer.clear();
+        self.erase_footer()?;
         Vec::from_iter(self.unfinished.keys().copied())
             .into_iter()
             .try_for_each(|origin| self.close(origin))?;
@@ -310,19 +377,26 @@ impl<W: Write> Console<W> {
         }
         self.write_buffer()
     }
-}
 
-impl<W: Write> Streams for Console<W> {
-    fn output(&mut self, origin: Origin, mut bytes: &[u8]) -> io::Result<()> {
-        if self.is_exact() {
+    fn text(&mut self, origin: Origin, mut bytes: &[u8]) -> io::Result<()> {
+        if !self.footer.is_empty() && bytes.contains(&b'\n') {
+            self.remove_from_footer(origin)?;
+        }
+        // Only a whole line can go above the bar of the other stream.
+        let meets_bar = self.is_on_terminal(origin.stream)
+            && !self.style.raw
+            && self.open[self.screen(origin.stream)].is_some_and(|open| open.is_bar && open.origin != origin);
+        if self.is_exact() && !meets_bar {
+            self.show_held(origin)?;
             return self.show(origin, bytes);
         }
-        if std::mem::take(&mut self.unfinished.entry(origin).or_default().cut) {
+        if std::mem::take(&mut self.unfinished.entry(origin).or_default().cut) && !self.is_exact() {
             bytes = bytes.strip_prefix(b"\n").unwrap_or(bytes);
         }
         let replaced = std::mem::take(&mut self.unfinished.entry(origin).or_default().replaced);
-        if bytes == b"\n" && !replaced.is_empty() {
-            return self.show(origin, &[&replaced, bytes].concat());
+        if let Some(rest) = bytes.strip_prefix(b"\n").filter(|_| !replaced.is_empty()) {
+            self.show(origin, &[&replaced[..], b"\n"].concat())?;
+            bytes = rest;
         }
         if self.is_redraw(origin, bytes) {
             self.show_held(origin)?;
@@ -330,8 +404,8 @@ impl<W: Write> Streams for Console<W> {
         }
         let (whole, rest) = bytes.split_at(memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1));
         if !whole.is_empty() {
+            self.unfinished.entry(origin).or_default().held.extend(whole);
             self.show_held(origin)?;
-            self.show(origin, whole)?;
         }
         let unfinished = self.unfinished.entry(origin).or_default();
         unfinished.held.extend(rest);
@@ -342,8 +416,35 @@ impl<W: Write> Streams for Console<W> {
         }
         Ok(())
     }
+}
+
+impl<W: Write> Streams for Console<W> {
+    fn output(&mut self, origin: Origin, bytes: &[u8]) -> io::Result<()> {
+        if self.style.raw || !self.is_on_terminal(origin.stream) {
+            return self.text(origin, bytes);
+        }
+        // A bar that has ended stays above what its worker prints next.
+        self.release(|other, bars, _| other != origin && other.rank == origin.rank && !bars.has_found_any)?;
+        let now = Instant::now();
+        let (bars, last) = self.lower_bars.entry(origin).or_insert_with(|| (LowerBars::default(), now));
+        *last = now;
+        for piece in bars.split(bytes) {
+            match piece {
+                Piece::Text(text) => self.text(origin, &text)?,
+                Piece::Below(row, bar) => {
+                    self.erase_footer()?;
+                    self.footer.insert(row, (origin, bar));
+                    self.footer.retain(|_, (_, bar)| !bar.trim_ascii().is_empty());
+                }
+            }
+        }
+        Ok(())
+    }
 
     fn close(&mut self, origin: Origin) -> io::Result<()> {
+        self.release(|other, _, _| other == origin)?;
+        self.lower_bars.remove(&origin);
+        self.remove_from_footer(origin)?;
         self.show_held(origin)?;
         if !self.is_exact() && self.is_open(origin) {
             self.end_line(origin.stream)?;
@@ -358,6 +459,7 @@ impl<W: Write> Streams for Console<W> {
             EventKind::Gathered { workers, .. } => self.many_workers |= *workers > 1,
             EventKind::Warning { message } if !self.tells_news || is_repeat(message) => {}
             news if news.is_news() && self.tells_news => {
+                self.release(|_, bars, _| !bars.has_found_any)?;
                 self.end_line(Stream::Stderr)?;
                 writeln!(self.buffer_for(Stream::Stderr)?, "runyard: {news}")?;
             }
@@ -367,12 +469,14 @@ impl<W: Write> Streams for Console<W> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        self.release(|_, _, last| last.elapsed() >= PROMPT_AFTER)?;
         let is_prompt = |(origin, line): (&Origin, &mut Unfinished)| {
             let has_rested = !std::mem::take(&mut line.growing);
             (has_rested && line.since.is_some_and(|since| since.elapsed() >= PROMPT_AFTER)).then_some(*origin)
         };
         let prompts: Vec<Origin> = self.unfinished.iter_mut().filter_map(is_prompt).collect();
         prompts.into_iter().try_for_each(|origin| self.show_held(origin))?;
+        self.paint_footer()?;
         self.write_buffer()
     }
 }
@@ -395,6 +499,8 @@ mod tests {
                 .output(Origin { attempt: 0, rank: *rank, stream: Stream::Stdout }, text.as_bytes())
                 .unwrap();
         }
+        console.release(|_, _, _| true).unwrap();
+        console.paint_footer().unwrap();
         console.write_buffer().unwrap();
         String::from_utf8(console.outs[0].take().unwrap()).unwrap()
     }
@@ -439,6 +545,24 @@ mod tests {
     fn a_bar_that_ends_after_another_has_replaced_it_keeps_its_last_state() {
         let shown = shown_on(true, true, &[(0, "\ra"), (1, "\rb"), (0, "\n"), (1, "\n")]);
         assert!(shown.ends_with("\r\x1b[J[0] a\n[1] b\n"), "{shown:?}");
+    }
+
+    #[test]
+    fn a_lower_bar_ends_no_line_however_its_bytes_are_split() {
+        let bytes = "\n\rold\x1b[A\n\n\rgone\x1b[A\x1b[A\n\n\r    \r\x1b[A\x1b[A";
+        let first = Vec::from_iter(bytes.split_inclusive(['\n', '\r']).map(|piece| (1, piece)));
+        let rest = [(1, "\n"), (0, "line\n"), (1, "\rnew\x1b"), (1, "[A")];
+        let shown = shown_on(true, true, &[&first[..], &rest].concat());
+        assert_eq!(shown, "[0] line\n\x1b7\x1b[?7l\r[1] new\x1b[?7h\x1b8");
+    }
+
+    #[test]
+    fn a_line_that_comes_in_pieces_goes_above_a_bar() {
+        for many_workers in [false, true] {
+            let shown = shown_on(true, many_workers, &[(0, "\rbar"), (1, "done"), (1, "\n")]);
+            let plain = shown.replace("[0] ", "").replace("[1] ", "");
+            assert_eq!(plain, "\rbar\r\x1b[Jdone\nbar");
+        }
     }
 
     #[test]

@@ -10,6 +10,88 @@ const UP: &[u8] = b"\x1b[A";
 const ROWS_KEPT: usize = 100;
 const ROW_BYTES: usize = 16 << 10;
 
+pub(super) enum Piece {
+    /// For the cursor's row and on.
+    Text(Vec<u8>),
+    /// A bar that is so many rows below the cursor.
+    Below(usize, Vec<u8>),
+}
+
+/// Takes tqdm's nested and positioned bars out of one stream.
+///
+/// It draws one with newlines, a carriage return, the bar, and as many moves up. So a newline may end no line.
+#[derive(Debug, Default)]
+pub(super) struct LowerBars {
+    /// Starts with newlines, whose meaning depends on what follows.
+    held: Vec<u8>,
+    has_text: bool,
+    has_returned: bool,
+    is_bar: bool,
+    pub has_found_any: bool,
+}
+
+impl LowerBars {
+    pub fn split(&mut self, bytes: &[u8]) -> Vec<Piece> {
+        let all = [&std::mem::take(&mut self.held)[..], bytes].concat();
+        let (mut rest, mut pieces, mut text) = (&all[..], Vec::new(), Vec::new());
+        while let Some(&first) = rest.first() {
+            let mut length = memchr::memchr2(b'\n', b'\r', rest).unwrap_or(rest.len()).max(1);
+            if first == b'\n' && (self.is_bar || !self.has_text) {
+                length = rest.iter().take_while(|byte| **byte == b'\n').count();
+                let Some((bar, rows)) = Self::bar_at_start_of(&rest[length..]) else {
+                    self.held = rest.to_vec();
+                    break;
+                };
+                if (1..=length).contains(&rows) {
+                    self.pass(&rest[..length - rows], &mut text);
+                    pieces.extend((!text.is_empty()).then(|| Piece::Text(std::mem::take(&mut text))));
+                    pieces.push(Piece::Below(rows, bar.iter().copied().filter(|it| *it != b'\r').collect()));
+                    rest = &rest[length + bar.len() + rows * UP.len()..];
+                    self.has_found_any = true;
+                    continue;
+                }
+            }
+            self.pass(&rest[..length], &mut text);
+            rest = &rest[length..];
+        }
+        pieces.extend((!text.is_empty()).then_some(Piece::Text(text)));
+        pieces
+    }
+
+    /// The bar and the number of moves up after it, which is 0 for other text. None if it is too early to tell.
+    fn bar_at_start_of(bytes: &[u8]) -> Option<(&[u8], usize)> {
+        if *bytes.first()? != b'\r' {
+            return Some((&[], 0));
+        }
+        let ends = |at: &usize| matches!(bytes[*at], b'\n' | b'\r') || bytes[*at..].starts_with(UP);
+        let Some(end) = (1..bytes.len()).find(ends) else {
+            return (bytes.len() > ROW_BYTES).then_some((&[], 0));
+        };
+        let (bar, rest) = bytes.split_at(end + usize::from(bytes[end] == b'\r'));
+        let rows = rest.chunks(UP.len()).take_while(|chunk| *chunk == UP).count();
+        (rows > 0 || !UP.starts_with(rest)).then_some((bar, rows))
+    }
+
+    fn pass(&mut self, piece: &[u8], text: &mut Vec<u8>) {
+        match piece.first() {
+            None => {}
+            Some(b'\n') => (self.has_text, self.has_returned, self.is_bar) = (false, false, false),
+            Some(b'\r') => self.has_returned = true,
+            Some(_) => (self.has_text, self.is_bar) = (true, self.has_returned),
+        }
+        text.extend(piece);
+    }
+
+    /// Stops waiting, and returns what was held as ordinary text.
+    pub fn release(&mut self) -> Vec<u8> {
+        let mut text = Vec::new();
+        for byte in std::mem::take(&mut self.held) {
+            self.pass(&[byte], &mut text);
+        }
+        text
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Region {
     owner: Option<Origin>,

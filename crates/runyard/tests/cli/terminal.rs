@@ -66,6 +66,21 @@ fn the_progress_bars_of_all_ranks_share_one_line() {
 }
 
 #[test]
+fn nested_bars_leave_only_the_last_state_of_the_outer_one() {
+    let sandbox = Sandbox::new();
+    let program = r#"
+import os
+frames = "".join(f"\repoch {n}\n\rbatch\x1b[A\n\r     \x1b[A\r       \rloss {n}\n" for n in (1, 2))
+os.write(2, f"{frames}\repoch 2\repoch 3\n".encode())
+"#;
+    sandbox.write("bars.py", program);
+    let screen = converse(&sandbox, &[["$RUNYARD run -j 2 bars.py\n", "succeeded"]]);
+    assert!(screen.contains("[1] loss 2") && !screen.contains("batch"), "{screen:?}");
+    let logs = sandbox.run(&["logs", "last", "--rank", "1"]).expect(0);
+    assert_eq!(logs.stderr, "[1] loss 1\n[1] loss 2\n[1] epoch 3\n");
+}
+
+#[test]
 fn a_worker_has_a_terminal_for_each_stream_that_runyard_has_one_for() {
     let sandbox = Sandbox::new();
     let program = r#"

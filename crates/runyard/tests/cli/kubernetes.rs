@@ -358,6 +358,7 @@ fn a_pull_secret_opens_a_private_registry() {
         "python3",
         "-c",
         include_str!("image_registry.py"),
+        "0",
     ];
     let server = Running::start(on_node.args(python));
     let registry = server.wait_for("\n", 1).trim().replace("port ", "127.0.0.1:");

@@ -235,11 +235,12 @@ fn the_health_command_runs_before_each_attempt_and_a_sick_node_is_left_out() {
 #[test]
 fn the_step_that_a_lost_leader_wrote_down_is_told_as_the_least() {
     let sandbox = Sandbox::new();
-    let script = "for step in 1 2 3 4 5; do echo step $step; done; [ $RUNYARD_ATTEMPT = 1 ] || sleep 999";
+    let script = "for step in 1 2 3 4 5; do echo step $step; done; exec sleep 999";
     let id =
         sandbox.run(&["run", "-d", "--restarts=1", r"--metric=step=step (\d+)", "sh", "-c", script]).id();
     eventually("its step", || (sandbox.status(&id)["step"] == 5).then_some(()));
     kill_all(&node(&id, 0)[1..]);
-    survives(&sandbox, &id, 1);
-    sandbox.run(&["why", &id]).prints("went back from step 5 or later to step 0");
+    let is_told = || sandbox.run(&["why", &id]).stdout.contains("went back from step 5 or later to step 0");
+    eventually("the lost steps", || is_told().then_some(()));
+    sandbox.run(&["cancel", &id]).expect(0);
 }

@@ -6,12 +6,12 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Stdio};
-use std::sync::atomic::{AtomicI32, Ordering};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
-use nix::unistd::{Pid, geteuid};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::geteuid;
 use runyard_backend::staging::Binary;
 use runyard_backend::{Error, Reporter, Result};
 use runyard_core::Invalid;
@@ -27,9 +27,6 @@ const SHARED: [&str; 4] =
     ["ControlMaster=auto", "ControlPersist=12h", "ServerAliveInterval=10", "ServerAliveCountMax=3"];
 const LACKS: &str = "runyard-is-missing";
 const FOLDER: &str = "${XDG_CACHE_HOME:-$HOME/.cache}/runyard/bin";
-
-/// The ssh that is logging in, and may be asking for a password.
-static LOGGING_IN: AtomicI32 = AtomicI32::new(0);
 
 #[derive(Clone)]
 pub struct Host {
@@ -73,13 +70,6 @@ impl Host {
     /// Whether a command would need no new login.
     pub fn is_connected(&self) -> bool {
         self.folder().is_ok_and(|folder| self.live_socket(&self.sockets(&folder, 0)).is_some())
-    }
-
-    /// Ends a login that is under way, which ignores the terminal's signals.
-    pub fn stop_logging_in() {
-        if let pid @ 1.. = LOGGING_IN.load(Ordering::Relaxed) {
-            let _ = kill(Pid::from_raw(pid), Signal::SIGTERM);
-        }
     }
 
     /// For sockets, whose paths must be short. Whoever can enter it can use the login.
@@ -145,14 +135,12 @@ impl Host {
         unsafe {
             ssh.pre_exec(move || {
                 typed.into_iter().try_for_each(|kind| signal(kind, SigHandler::SigIgn).map(drop))?;
+                // It would go on asking after this process has ended. The fork that keeps the connection is not affected.
+                set_pdeathsig(Signal::SIGTERM)?;
                 Ok(SigSet::from_iter(typed).thread_block()?)
             });
         }
-        let mut child = ssh.spawn()?;
-        LOGGING_IN.store(child.id() as i32, Ordering::Relaxed);
-        let status = child.wait();
-        LOGGING_IN.store(0, Ordering::Relaxed);
-        if status?.success() {
+        if ssh.status()?.success() {
             return Ok(socket);
         }
         let message = format!("cannot log in to {}: {}", self.name, last_words(&mut stderr));

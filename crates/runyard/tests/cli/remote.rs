@@ -302,6 +302,9 @@ fn runs_on_the_login_node_itself_leave_nothing_for_the_next() {
     laptop.run("run --on node1 --output-dir out true").expect(2).says("an absolute path");
     laptop.run("run --on nobody@node1 true").expect(125).says("make `ssh nobody@node1` work first");
     laptop.run("run --on=-oProxyCommand=true true").expect(2).says("is not a host");
+    assert_eq!(laptop.run("list").expect(0).stderr, "");
+    laptop.cut();
+    laptop.run("list").expect(0).says("you are not logged in to node1");
 }
 
 #[test]

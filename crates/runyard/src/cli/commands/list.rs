@@ -59,6 +59,7 @@ fn statuses(context: &Context) -> Result<Vec<(String, Option<String>)>> {
                 (run.to_string(), Some(host.clone()))
             })),
             Some(Err(error)) => context.terminal.warn(&error.to_string()),
+            None if context.known()?.find("").iter().all(|run| run.host != host) => {}
             None => context
                 .terminal
                 .warn(&format!("you are not logged in to {host}; `runyard list --on {host}` lists its runs")),

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use ratatui::crossterm::terminal;
 use runyard_core::cause::exit;
 use runyard_record::StdinSource;
-use runyard_remote::{Call, Control, Host, Known, KnownRun, Listener, Output, Stdin, Terminal};
+use runyard_remote::{Call, Control, Known, KnownRun, Listener, Output, Stdin, Terminal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 
@@ -103,11 +103,11 @@ impl Remote<'_> {
             call.stdin = Stdin::Stream(Box::new(Keys(steering.clone())));
         }
         let known = run.as_ref().map(|_| self.context.known()).transpose()?;
-        known.iter().try_for_each(|known| known.add_host(self.host.name()))?;
-        if is_interactive {
-            // A password is asked for on the terminal as it is.
+        // A password is asked for before the terminal is raw, and a mistyped host is not remembered.
+        if is_interactive || known.is_some() {
             self.host.log_in(0)?;
         }
+        known.iter().try_for_each(|known| known.add_host(self.host.name()))?;
 
         let signals = Signals::new(stop_signals().chain([SIGWINCH]))?;
         let drafts = call.download.clone();
@@ -118,7 +118,6 @@ impl Remote<'_> {
             (self.host.name().to_owned(), was_interrupted.clone(), run.is_some());
         std::thread::spawn(move || {
             let signal = pass_signals(signals, &control, &host, is_submitting, &interrupted);
-            Host::stop_logging_in();
             control.leave();
             let _ = (terminal::disable_raw_mode(), drafts.map(std::fs::remove_dir_all));
             signal_hook::low_level::emulate_default_handler(signal)

@@ -11,6 +11,7 @@ pub mod processes;
 pub mod program;
 pub mod scratch;
 pub mod streams;
+pub mod terminal;
 
 use runyard_core::job::Env;
 

@@ -2,12 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
-use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use nix::pty::{Winsize, grantpt, posix_openpt, ptsname_r, unlockpt};
+use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use runyard_core::terminal::{Size, Terminals};
 
@@ -36,8 +35,6 @@ fn open_terminal(Size { columns, rows }: Size) -> io::Result<(OwnedFd, OwnedFd)>
     // Each newline would get a carriage return.
     settings.output_flags.remove(OutputFlags::OPOST);
     tcsetattr(&theirs, SetArg::TCSANOW, &settings)?;
-    let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: this request reads one `winsize`.
-    Errno::result(unsafe { libc::ioctl(theirs.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) })?;
+    runyard_host::terminal::resize(&theirs, rows, columns)?;
     Ok((ours.into(), theirs.into()))
 }

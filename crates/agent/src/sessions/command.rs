@@ -1,18 +1,17 @@
 //! A command in a worker's folder and variables, on pipes or on a terminal.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
-use nix::pty::{Winsize, openpty};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::Signal;
 use runyard_core::cause::exit;
 use runyard_core::job;
-use runyard_host::{processes, program};
+use runyard_host::{processes, program, terminal};
 use runyard_wire::sessions::{Frame, Incoming, Outgoing, Terminal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
@@ -72,28 +71,18 @@ fn spawn(
             stderr: Some(pipe::Receiver::from_owned_fd(end(child.stderr.map(Into::into))?)?),
         });
     };
-    let pty = openpty(None, None)?;
-    for end in [&pty.master, &pty.slave] {
-        fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-    }
-    fcntl(&pty.master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    resize(pty.master.as_fd(), rows, columns);
-    command.env("TERM", kind).stdin(pty.slave.try_clone()?).stdout(pty.slave.try_clone()?).stderr(pty.slave);
+    let (ours, theirs) = terminal::open(rows, columns)?;
+    fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    command.env("TERM", kind).stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(Errno::result(libc::ioctl(0, libc::TIOCSCTTY, 0)).map(drop)?)) };
     Ok(Started {
         pid: command.spawn()?.id() as i32,
         ended,
-        stdin: pipe::Sender::from_owned_fd_unchecked(pty.master.try_clone()?)?,
-        stdout: pipe::Receiver::from_owned_fd_unchecked(pty.master)?,
+        stdin: pipe::Sender::from_owned_fd_unchecked(ours.try_clone()?)?,
+        stdout: pipe::Receiver::from_owned_fd_unchecked(ours)?,
         stderr: None,
     })
-}
-
-fn resize(terminal: BorrowedFd<'_>, rows: u16, columns: u16) {
-    let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: this request reads one `winsize`.
-    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) };
 }
 
 impl Started {
@@ -107,7 +96,9 @@ impl Started {
                 match (frame, &mut stdin) {
                     // The command need not read all.
                     (Frame::Data(data), Some(stdin)) => _ = stdin.write_all(&data).await,
-                    (Frame::Resize { rows, columns }, Some(stdin)) => resize(stdin.as_fd(), rows, columns),
+                    (Frame::Resize { rows, columns }, Some(stdin)) => {
+                        _ = terminal::resize(stdin, rows, columns)
+                    }
                     _ => stdin = None,
                 }
             }

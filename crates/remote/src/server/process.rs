@@ -13,11 +13,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::pty::{Winsize, openpty};
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, tcgetattr, tcsetattr};
 use nix::unistd::Pid;
 use runyard_host::processes::shell_status;
+use runyard_host::terminal;
 
 use super::login::Variables;
 use crate::caller::{self, Caller};
@@ -52,7 +52,7 @@ impl Handle {
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {
-        self.terminal.iter().for_each(|terminal| resize(terminal, rows, columns));
+        self.terminal.iter().for_each(|ours| _ = terminal::resize(ours, rows, columns));
     }
 
     pub fn close(&self, stream: Output) {
@@ -60,27 +60,17 @@ impl Handle {
     }
 }
 
-fn resize(terminal: &OwnedFd, rows: u16, columns: u16) {
-    let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: this request reads one `winsize`.
-    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) };
-}
-
 /// Our end, and the command's.
 fn open_terminal(terminal: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
-    let pty = openpty(None, None)?;
-    for end in [&pty.master, &pty.slave] {
-        fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-    }
-    resize(&pty.master, terminal.rows, terminal.columns);
+    let (ours, theirs) = terminal::open(terminal.rows, terminal.columns)?;
     if !terminal.is_interactive {
         // The client's terminal does these.
-        let mut settings = tcgetattr(&pty.slave)?;
+        let mut settings = tcgetattr(&theirs)?;
         settings.local_flags.remove(LocalFlags::ECHO | LocalFlags::ISIG);
         settings.output_flags.remove(OutputFlags::OPOST);
-        tcsetattr(&pty.slave, SetArg::TCSANOW, &settings)?;
+        tcsetattr(&theirs, SetArg::TCSANOW, &settings)?;
     }
-    Ok((pty.master, pty.slave))
+    Ok((ours, theirs))
 }
 
 impl Process {

@@ -7,7 +7,7 @@ import os
 import pickle
 import sys
 from collections import ChainMap
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 import cloudpickle
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # A value up to this size travels with messages. A larger one stays where it is until it is needed.
 SMALL_BYTES = 32 << 10
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, RuntimeError)
+IMPORTED = (type, FunctionType, BuiltinFunctionType)
 Base: Any = cloudpickle.CloudPickler
 
 
@@ -40,7 +41,20 @@ def _reduce_code(code: CodeType) -> object:
 class Pickler(Base):  # type: ignore[misc]
     dispatch_table = ChainMap({CodeType: _reduce_code}, Base.dispatch_table)  # noqa: RUF012
 
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        # Those that loading the pickle imports.
+        self.imported: set[str] = set()
+
     def reducer_override(self, value: object) -> object:
+        reduced = self._reduce(value)
+        if isinstance(value, ModuleType):
+            self.imported.add(value.__name__)
+        elif reduced is NotImplemented and isinstance(value, IMPORTED):
+            self.imported.add(str(value.__module__))
+        return reduced
+
+    def _reduce(self, value: object) -> object:
         """cloudpickle knows no module of a class of its own, as `torch.backends.cudnn` is."""
         if type(value) is not ModuleType and issubclass(type(value), ModuleType):
             name = getattr(value, "__name__", "")
@@ -54,6 +68,8 @@ class Packer:
 
     def __init__(self) -> None:
         self._pickler = Pickler(self)
+        # Of the last value.
+        self.modules = self._pickler.imported
         self._parts: list[bytes] = []
         self._room = 0
         self._file: IO[bytes] | None = None
@@ -62,6 +78,7 @@ class Packer:
     def pack(self, value: object, path: Callable[[], str]) -> bytes | None:
         """None if it is large, and so has gone to the file that `path` names."""
         self._room, self._path = SMALL_BYTES, path
+        self.modules.clear()
         try:
             self._pickler.dump(value)
             if self._file is None:

@@ -55,15 +55,10 @@ class ScriptPickler(TrackingPickler):
         self.taken: set[str] = set()
         self.is_of_script = False
         # Those that it refers to by name, and what it may read of the project's.
-        self.modules: set[str] = set()
         self.watch: _module_changes.Watch | None = None
 
     def reducer_override(self, value: Any) -> Any:
         reduced: Any = super().reducer_override(value)
-        if isinstance(value, ModuleType):
-            self.modules.add(value.__name__)
-        elif reduced is NotImplemented and isinstance(value, DEFINITIONS):
-            self.modules.add(str(value.__module__))
         if isinstance(value, (type, FunctionType, CachedFunction)) and (
             value.__module__ == "__main__"
         ):
@@ -89,7 +84,7 @@ class ScriptPickler(TrackingPickler):
 
     def _changed_in_modules(self) -> dict[tuple[str, str], object]:
         codes = [it.__code__ for it in self.by_value]
-        modules = frozenset(filter(_is_users, self.modules.union(*map(_imports, codes))))
+        modules = frozenset(filter(_is_users, self.imported.union(*map(_imports, codes))))
         if not modules:
             return {}
         self.watch = _module_changes.watch(modules, frozenset().union(*map(_words, codes)))

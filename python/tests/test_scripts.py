@@ -220,6 +220,22 @@ except runyard.BadInput as error:
     ]
 
 
+def test_a_module_that_only_arguments_lead_to_is_as_the_script_has_left_it(script):
+    Path("cfg.py").write_text(SETTINGS)
+    source = """
+import cfg, runyard
+cfg.LR = 0.5
+def call(function):
+    return function()[0]
+with runyard.Executor(1) as pool:
+    print(pool.submit(call, cfg.read).result())
+for size in (1, 2):
+    with runyard.Executor(1) as pool:
+        print(list(pool.map(call, [cfg.read] * 2, chunksize=size)))
+"""
+    assert script(source) == "0.5\n[0.5, 0.5]\n[0.5, 0.5]\n"
+
+
 def test_functions_find_what_the_initializer_has_set(script):
     source = """
 import runyard

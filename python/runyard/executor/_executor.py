@@ -19,7 +19,7 @@ from ..client._job import Job, with_options
 from . import _broker as wire
 from ._broker_client import BrokerClient
 from ._future import Future
-from ._outgoing import Function, Outgoing
+from ._outgoing import Outgoing, Sent
 from ._values import Values
 
 if TYPE_CHECKING:
@@ -118,12 +118,12 @@ class Executor(concurrent.futures.Executor):
         if chunksize < 1:
             raise ValueError("chunksize must be at least 1")
         if chunksize == 1:
-            return super().map(self._outgoing.function(fn), *iterables, **more)  # type: ignore[arg-type]
+            return super().map(Sent(self._outgoing, fn), *iterables, **more)  # type: ignore[arg-type]
         from ._worker import call_each
 
         items = zip(*iterables)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
-        function: Function = self._outgoing.function(partial(call_each, fn), named_after=fn)
+        function = Sent(self._outgoing, partial(call_each, fn), named_after=fn)
         return itertools.chain.from_iterable(super().map(function, chunks, **more))  # type: ignore[arg-type]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

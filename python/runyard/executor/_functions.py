@@ -45,9 +45,13 @@ class Rests:
 class Pickled:
     """A function's pickle, and the variables that went into it."""
 
-    def __init__(self, function: Callable[..., object], rests: Rests) -> None:
+    def __init__(
+        self, function: Callable[..., object], rests: Rests, modules: frozenset[str]
+    ) -> None:
+        """`modules` are those that its arguments may lead to."""
         file = io.BytesIO()
         pickler = ScriptPickler(file)
+        pickler.imported |= modules
         pickler.dump_function(function)
         self.data, self._rests = file.getvalue(), rests
         self._taken = pickler.taken | pickler.definitions.keys()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import BadInput
+from .._module_changes import is_users
 from .._pickling import UNPICKLABLE, Packer, unsendable
 from .._script_packing import Rest
 from ..client._job import Job
@@ -27,6 +28,19 @@ class Function(Key):
     name = b"call"
 
 
+class Sent:
+    """The function of a `map`, which is pickled again only for a new module."""
+
+    def __init__(self, outgoing: Outgoing, fn: Any, named_after: object = None) -> None:
+        self._fn, self._named_after = fn, named_after
+        self.renew(outgoing)
+
+    def renew(self, outgoing: Outgoing) -> Function:
+        self.modules = outgoing.modules
+        self.function = outgoing.function(self._fn, self._named_after)
+        return self.function
+
+
 class Outgoing:
     def __init__(self, client: BrokerClient, rest: Rest) -> None:
         self._client, self._rests = client, Rests(rest)
@@ -34,6 +48,9 @@ class Outgoing:
         self._by_identity: dict[int, tuple[Pickled, Function]] = {}
         self._by_digest: dict[bytes, Function] = {}
         self._specs: dict[str, int] = {}
+        # The modules that arguments have led to, and those of them that are the project's.
+        self._seen: set[str] = set()
+        self.modules: frozenset[str] = frozenset()
 
     def spec(self, options: Mapping[str, Any]) -> int:
         text = Job(**options).to_json()
@@ -48,7 +65,8 @@ class Outgoing:
     def submit(
         self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: int
     ) -> Future[Any]:
-        function = fn if type(fn) is Function else self.function(fn)
+        function = fn.function if type(fn) is Sent else self.function(fn)
+        modules = fn.modules if type(fn) is Sent else self.modules
         file: list[int] = []
 
         def path() -> str:
@@ -65,11 +83,23 @@ class Outgoing:
             raise unsendable("an argument", error) from error
         finally:
             pickling.client = pickling.inputs = None
+        if not self._seen.issuperset(pickling.packer.modules):
+            self._note_modules(pickling.packer.modules)
+        if modules is not self.modules:
+            function = fn.renew(self) if type(fn) is Sent else self.function(fn)
         inputs: list[Key | Future[Any]] = [function, *futures]
         if data is None:
             self._client.broker.send(wire.PUT, file[0])
             inputs.append(Key(self._client, file[0]))
         return self._client.submit(function.name, spec, inputs, data or b"")
+
+    def _note_modules(self, modules: set[str]) -> None:
+        """Functions go again, with what the script has changed in these."""
+        with self._lock:
+            if new := set(filter(is_users, modules - self._seen)):
+                self.modules |= new
+                self._by_identity.clear()
+            self._seen |= modules
 
     def function(self, fn: Callable[..., object], named_after: object = None) -> Function:
         known = self._by_identity.get(id(fn))
@@ -78,7 +108,7 @@ class Outgoing:
         if not callable(fn):
             raise BadInput(f"cannot call a {type(fn).__name__}\n  help: pass a function")
         try:
-            pickled = Pickled(fn, self._rests)
+            pickled = Pickled(fn, self._rests, self.modules)
         except UNPICKLABLE as error:
             raise unsendable("the function", error) from error
         data, pickled.data = pickled.data, b""
